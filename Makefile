@@ -1,0 +1,25 @@
+# Each target sets up what it needs. CUDA is cu12, cu13, or "gpu" for whichever fits the driver, if any.
+PYTHON ?= python3
+CUDA ?= gpu
+ARGS ?=
+
+with = python=$$($(PYTHON) tools/environment.py $(1)) && PYTHONPATH=. "$$python"
+
+.PHONY: demo test lint benchmark info
+
+demo:
+	@$(call with,images $(CUDA)) examples/dcgan.py $(ARGS)
+
+test:
+	@$(call with,test $(CUDA)) -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint:
+	@$(call with,lint test) -m ruff check .
+	@$(call with,lint test) -m ruff format --check .
+	@$(call with,lint test) -m mypy
+
+benchmark:
+	@$(call with,images $(CUDA)) -m benchmarks $(ARGS)
+
+info:
+	@$(call with,images $(CUDA)) -m pycudnn info

@@ -1,0 +1,43 @@
+"""What every case shares: the result, the clock and the check."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+#: The measured rate of an H100 80GB HBM3, in bytes a microsecond. Floors are stated for that card.
+MEMORY_RATE = 3.04e6
+
+
+@dataclass
+class Result:
+    ours_us: float
+    floor_us: float
+    ours_peak_bytes: int
+    peers_us: dict[str, float] = field(default_factory=dict)
+    peers_peak_bytes: dict[str, int] = field(default_factory=dict)
+
+
+class WrongResult(Exception):
+    """A case's numbers differ from the reference, so its time would mean nothing."""
+
+
+def time_us(step: Callable[[], object], wait: Callable[[], object], steps: int = 50, rounds: int = 9) -> float:
+    """The median over the rounds of a step's mean wall-clock time, from an idle GPU until it is idle again."""
+    times = []
+    for _ in range(rounds + 1):
+        wait()
+        start = time.perf_counter()
+        for _ in range(steps):
+            step()
+        wait()
+        times.append((time.perf_counter() - start) / steps * 1e6)
+    return statistics.median(times[1:])  # the first round warms up
+
+
+def check(what: str, got: np.ndarray, want: np.ndarray, tolerance: float) -> None:
+    error = np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(want)
+    if not error <= tolerance:  # written so that a NaN fails
+        raise WrongResult(f"{what} is off by {error:.3g} of its norm; the tolerance is {tolerance}")

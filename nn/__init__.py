@@ -1,0 +1,57 @@
+"""Torch7's `nn` in Python. Modules run on NumPy arrays, or after `.cuda()` on `pycudnn.Tensor`s."""
+
+from nn import optim
+from nn.arrays import numpy
+from nn.containers.concat_table import ConcatTable
+from nn.containers.container import Container
+from nn.containers.sequential import Sequential
+from nn.criteria.classification import ClassNLLCriterion, CrossEntropyCriterion
+from nn.criteria.criterion import Criterion
+from nn.criteria.elementwise import BCECriterion, MSECriterion
+from nn.layers.activation import LeakyReLU, ReLU, Sigmoid, Tanh
+from nn.layers.convolution import SpatialConvolution, SpatialDilatedConvolution, SpatialFullConvolution
+from nn.layers.dropout import Dropout
+from nn.layers.linear import Linear
+from nn.layers.normalization import BatchNormalization, SpatialBatchNormalization
+from nn.layers.pooling import SpatialAveragePooling, SpatialMaxPooling
+from nn.layers.shape import Identity, View
+from nn.layers.softmax import LogSoftMax
+from nn.layers.table import CAddTable
+from nn.module import Module
+from nn.random import manualSeed, normal, uniform
+from nn.replay import capture
+
+__all__ = [
+    "BCECriterion",
+    "BatchNormalization",
+    "CAddTable",
+    "ClassNLLCriterion",
+    "ConcatTable",
+    "Container",
+    "Criterion",
+    "CrossEntropyCriterion",
+    "Dropout",
+    "Identity",
+    "LeakyReLU",
+    "Linear",
+    "LogSoftMax",
+    "MSECriterion",
+    "Module",
+    "ReLU",
+    "Sequential",
+    "Sigmoid",
+    "SpatialAveragePooling",
+    "SpatialBatchNormalization",
+    "SpatialConvolution",
+    "SpatialDilatedConvolution",
+    "SpatialFullConvolution",
+    "SpatialMaxPooling",
+    "Tanh",
+    "View",
+    "capture",
+    "manualSeed",
+    "normal",
+    "numpy",
+    "optim",
+    "uniform",
+]

@@ -1,0 +1,46 @@
+"""Sequential."""
+
+from nn.arrays import ARRAY_TYPES, Tree
+from nn.component import EMPTY
+from nn.containers.container import Composite, Pass, forward
+from nn.layers.inplace import InPlace
+
+
+class Sequential(Composite):
+    """Feeds each module's output to the next. With no modules it is the identity.
+
+    The backward pass stops at a module whose `gradInput` is None, so those before it get no gradients.
+    """
+
+    def _forward(self, input: Tree) -> Tree:
+        for position in range(len(self.modules)):
+            input = self._run(position, forward, input)
+        return input
+
+    def _backward(self, input: Tree, gradOutput: Tree, run: Pass) -> Tree:
+        modules, gradient = self.modules, gradOutput
+        for position in reversed(range(1, len(modules))):
+            module, before = modules[position], modules[position - 1]
+            if before.output is EMPTY:
+                raise self._error("the backward pass needs a forward pass first")
+            gradient = self._run(position, run, before.output, gradient)
+            if gradient is None:
+                return None
+            if gradient is EMPTY:
+                raise self._error(
+                    f"module {position}, {module._label()}, has no gradInput: updateGradInput must give one"
+                )
+            if isinstance(before, InPlace) and gradient is module._buffers.get("gradInput"):
+                before._spare = gradient
+            elif _gained_batch_axis(gradient, before.output):
+                gradient = gradient[0]
+        return self._run_first(0, run, input, gradient) if modules else gradient
+
+    def _diagram(self) -> list[str]:
+        return [f"[{' -> '.join(['input', *(f'({position})' for position in range(self.size())), 'output'])}]"]
+
+
+def _gained_batch_axis(gradient: Tree, output: Tree) -> bool:
+    """Batch normalisation gives a single sample a batch axis, in its gradInput too."""
+    arrays = isinstance(gradient, ARRAY_TYPES) and isinstance(output, ARRAY_TYPES)
+    return arrays and gradient.shape == (1, *output.shape)

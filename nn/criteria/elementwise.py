@@ -1,0 +1,94 @@
+"""Criteria that compare each element of the input with one of the target."""
+
+from typing import Any
+
+import numpy as np
+
+from nn.arguments import flag
+from nn.arrays import Array, operators
+from nn.criteria.criterion import Criterion
+from nn.fields import Stored
+from nn.layers.activation import BCE_EPSILON, bernoulli_variance, variance_floor
+from pycudnn import dtypes
+
+
+class Elementwise(Criterion):
+    """A subclass gives `_loss(x, target, *more)` and `_slope(factor, x, target, *more)` as static methods."""
+
+    _loss: Any
+    _slope: Any
+    sizeAverage = True
+
+    def _more(self, input: Array) -> tuple[Any, ...]:
+        return ()
+
+    def _operands(self, input: Array, target: Any) -> tuple[Any, ...]:
+        target = self._target(input, target)
+        if target.size != input.size:
+            raise self._error(
+                f"expected a target with {input.size} elements, like the input of shape {input.shape}; "
+                f"got shape {target.shape}"
+            )
+        factor = 1 / input.size if self.sizeAverage else 1.0
+        return factor, input, target.reshape(input.shape), *self._more(input)
+
+    def updateOutput(self, input: Array, target: Any) -> Any:
+        factor, *operands = self._operands(input, target)
+        loss = self._new_loss(input)
+        operators(input).total(loss, factor, self._loss, *operands)
+        return self._keep_loss(loss)
+
+    def updateGradInput(self, input: Array, target: Any) -> Array:
+        if self.gradInput is None:
+            return None
+        operands = self._operands(input, target)
+        self.gradInput = self._buffer("gradInput", input.shape, input.dtype, input)
+        operators(input).pointwise(self.gradInput, self._slope, *operands)
+        return self.gradInput
+
+
+class MSECriterion(Elementwise):
+    """The mean of (x - target)², or without `sizeAverage` the sum. The two need equal element counts."""
+
+    def __init__(self, sizeAverage: bool = True) -> None:
+        self.sizeAverage = flag("sizeAverage", sizeAverage, True)
+
+    @staticmethod
+    def _loss(x: Any, target: Any) -> Any:
+        return np.square(x - target)
+
+    @staticmethod
+    def _slope(factor: Any, x: Any, target: Any) -> Any:
+        return 2 * factor * (x - target)
+
+
+class BCECriterion(Elementwise):
+    """The mean of -weights (target log(x) + (1 - target) log(1 - x)), or without `sizeAverage` the sum.
+
+    x holds probabilities, and has as many elements as the target. 1e-12 is added inside the logarithms.
+    `weights` has an entry for each column of an (N, C) input, or for each element.
+    """
+
+    weights = Stored(precise=True)
+
+    def __init__(self, weights: Any = None, sizeAverage: bool = True) -> None:
+        self.weights = weights
+        self.sizeAverage = flag("sizeAverage", sizeAverage, True)
+
+    def _more(self, input: Array) -> tuple[Any, ...]:
+        weights = self.weights
+        if weights is not None and weights.size == input.size:
+            weights = weights.reshape(input.shape)
+        elif weights is not None and (input.ndim != 2 or weights.shape != input.shape[1:]):
+            raise self._error(f"weights of shape {weights.shape} do not fit an input of shape {input.shape}")
+        largest = float(np.finfo(np.float16).max) if input.dtype == dtypes.float16 else np.inf
+        return 1.0 if weights is None else weights, variance_floor(input.dtype), largest
+
+    @staticmethod
+    def _loss(x: Any, target: Any, weight: Any, floor: Any, largest: Any) -> Any:
+        return -weight * (target * np.log(x + BCE_EPSILON) + (1 - target) * np.log(1 - x + BCE_EPSILON))
+
+    @staticmethod
+    def _slope(factor: Any, x: Any, target: Any, weight: Any, floor: Any, largest: Any) -> Any:
+        slope = factor * weight * (x - target) / bernoulli_variance(x, BCE_EPSILON, floor)
+        return np.minimum(np.maximum(slope, -largest), largest)

@@ -1,0 +1,91 @@
+"""Parameters and statistics as attributes that keep their storage."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nn.arrays import Array, Device, converted, owner
+from nn.watch import Use, note
+from pycudnn import dtypes
+from pycudnn.dtypes import DType
+
+if TYPE_CHECKING:
+    from nn.component import Component
+
+#: A device, and the type that a module was given.
+Place = tuple[Device, DType]
+
+
+class Slot:
+    """Holds one array. Modules that share it hold the same slot, so they follow it when it moves."""
+
+    def __init__(self, value: Array, place: Place, precise: bool) -> None:
+        self.value = value
+        self.place = place
+        #: Kept in float32 when the module is in 16 bits.
+        self.precise = precise
+
+
+class Stored:
+    """An attribute that copies what is assigned to it. None removes the array.
+
+    `gradient` names the field that is made and removed along with this one.
+    """
+
+    def __init__(self, gradient: str | None = None, precise: bool = False) -> None:
+        self._gradient = gradient
+        self._precise = precise
+
+    def __set_name__(self, cls: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, holder: Component | None, cls: type | None = None) -> Array:
+        if holder is None:
+            return self
+        note(holder, Use.READ)
+        slot = holder._slots.get(self._name)
+        return slot and slot.value
+
+    def __set__(self, holder: Component, values: Any) -> None:
+        name, slot = self._name, holder._slots.get(self._name)
+        if values is None:
+            if slot is not None:
+                holder._removed = {**holder._removed, name: slot.value.shape}
+                holder._slots = {other: kept for other, kept in holder._slots.items() if other != name}
+            if self._gradient:
+                setattr(holder, self._gradient, None)
+            return
+        if slot is not None and values is slot.value:  # the end of `module.weight -= step`
+            return
+        shape = np.shape(values)
+        expected = holder._removed.get(name, shape) if slot is None else slot.value.shape
+        if shape != expected:
+            raise ValueError(f"{holder._label()}: expected {name} to have shape {expected}, got {shape}")
+        if slot is not None:
+            slot.value[...] = values
+            return
+        device, dtype = holder._place
+        array = converted(values, dtypes.accumulator(dtype) if self._precise else dtype, device)
+        holder._slots = {**holder._slots, name: Slot(array, holder._place, self._precise)}
+        if self._gradient and self._gradient not in holder._slots:
+            setattr(holder, self._gradient, np.zeros(shape, dtype))
+
+
+class Marks:
+    """A set of arrays' memories, by identity, which keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._owners: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+    def add(self, array: Array) -> None:
+        self._owners[id(owner(array))] = owner(array)
+
+    def __contains__(self, array: Array) -> bool:
+        return id(owner(array)) in self._owners
+
+
+#: Storage that parameters have left. Updating it would no longer train anything.
+orphans = Marks()

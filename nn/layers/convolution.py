@@ -1,0 +1,289 @@
+"""Convolutions and transposed convolutions."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from nn.arguments import flag, real, whole
+from nn.arrays import Array, Tree, describe, operators
+from nn.layers.affine import Affine
+from nn.module import Number
+from pycudnn.cudnn.convolution import Operation
+from pycudnn.layout import Shape
+from pycudnn.settings import check_workspace_limit
+from pycudnn.tuning.cache import Candidate
+from pycudnn.tuning.find import Policy
+from pycudnn.window import Window
+
+Mode = Candidate | int | None
+
+_OPERATIONS: tuple[Operation, ...] = ("forward", "backward_data", "backward_filter")
+
+
+class _Geometry(NamedTuple):
+    x: Array
+    weight: Array
+    window: Window
+    output: Shape
+
+
+class Convolution(Affine):
+    """The passes and the algorithm controls of every convolution.
+
+    A transposed convolution is the same three cuDNN operations, with input and output changing places.
+    """
+
+    _transposed = False
+    groups = dilationW = dilationH = 1
+    #: Takes the place of `pycudnn.config.workspace_limit` for this layer.
+    workspace_limit: int | None = None
+    _fastest = False
+    _modes: dict[Operation, Mode] = {}  # noqa: RUF012
+
+    def __init__(
+        self, nInputPlane: int, nOutputPlane: int, kW: int, kH: int, dW: int, dH: int, padW: int, padH: int | None
+    ) -> None:
+        self.nInputPlane, self.nOutputPlane = (whole("nInputPlane", nInputPlane), whole("nOutputPlane", nOutputPlane))
+        self.kW, self.kH = whole("kW", kW), whole("kH", kH)
+        self.dW, self.dH = whole("dW", dW, default=1), whole("dH", dH, default=1)
+        self.padW = whole("padW", padW, least=0, default=0)
+        self.padH = whole("padH", padH, least=0, default=0 if self._transposed else self.padW)
+        if self.nInputPlane % self.groups or self.nOutputPlane % self.groups:
+            raise ValueError(
+                f"groups ({self.groups}) must divide nInputPlane ({nInputPlane}) and nOutputPlane ({nOutputPlane})"
+            )
+        self._create(self._weight_shape(), self.nOutputPlane)
+
+    # Algorithms
+
+    def fastest(self, mode: bool = True) -> Self:
+        """Choose algorithms for speed alone, whatever workspace they need."""
+        self._fastest = flag("mode", mode, True)
+        return self
+
+    def setMode(self, fmode: Mode = None, bdmode: Mode = None, bwmode: Mode = None) -> Self:
+        """Pin the algorithms of cuDNN's forward, backward-data and backward-filter operations.
+
+        Each is a candidate from `pycudnn.cache`, or one of cuDNN's old algorithm numbers, which asks for a
+        fixed deterministic engine. One that is left out keeps its value. In a transposed convolution,
+        `bdmode` governs the forward pass and `fmode` the gradInput.
+        """
+        modes = dict(self._modes)
+        for operation, mode in zip(_OPERATIONS, (fmode, bdmode, bwmode)):
+            if isinstance(mode, Candidate) and mode.operation != operation:
+                raise self._error(f"setMode expected a candidate for {operation}, got one for {mode.operation}")
+            if mode is not None:
+                modes[operation] = mode if isinstance(mode, Candidate) else whole("a mode", mode, least=0)
+        self._modes = modes
+        return self
+
+    def resetMode(self) -> Self:
+        """Undo `setMode`."""
+        self._modes = {}
+        return self
+
+    def createIODescriptors(self, input: Tree) -> Self:
+        """Size `output` and choose all three algorithms for this input now, rather than at their first use."""
+        x, weight, window, shape = self._geometry(input)
+        self.output = self._like(self._buffer("output", shape, self._arithmetic(), x), self._image(input))
+        data, result = (shape, x.shape) if self._transposed else (x.shape, shape)
+        for operation in _OPERATIONS:
+            operators(x).convolution_plan(operation, data, weight.shape, result, *self._how(window, operation))
+        return self
+
+    def clearDesc(self) -> Self:
+        """Nothing to drop: plans are kept by problem, outside the module, so none can be stale."""
+        return self
+
+    def resetWeightDescriptors(self) -> Self:
+        """Check that the weight fits the layer's arguments, type and device. There is nothing to rebuild."""
+        self._accept(self._weight_for(self._weight_shape()), "weight")
+        return self
+
+    def _how(self, window: Window, operation: Operation) -> tuple[Any, ...]:
+        if self.workspace_limit is not None:
+            check_workspace_limit(self.workspace_limit)
+        return (window, self._arithmetic(), Policy(self._modes.get(operation), self._fastest, self.workspace_limit))
+
+    # Shapes
+
+    def _weight_shape(self) -> Shape:
+        return self.nOutputPlane, self.nInputPlane // self.groups, self.kH, self.kW
+
+    def _fan_in(self) -> int:
+        return self.kW * self.kH * self.nInputPlane
+
+    def _sample_axes(self) -> tuple[int | str, ...]:
+        return self.nInputPlane, "H", "W"
+
+    def _image(self, input: Tree) -> Array:
+        return input
+
+    def _output_size(self, input: Tree, window: Window) -> Shape:
+        return self._slide(window, input.shape[-2:])
+
+    def _geometry(self, input: Tree) -> _Geometry:
+        x = self._batch(self._image(input))
+        window = Window(
+            (self.kH, self.kW), (self.dH, self.dW), (self.padH, self.padW), (self.dilationH, self.dilationW)
+        )
+        shape = (x.shape[0], self.nOutputPlane, *self._output_size(input, window))
+        return _Geometry(x, self._weight_for(self._weight_shape()), window, shape)
+
+    # Passes
+
+    def _convolve(self, adjoint: bool, out: Array, source: Array, weight: Array, bias: Array, window: Window) -> None:
+        ops = operators(out)
+        if adjoint:
+            ops.convolution_backward_data(out, source, weight, bias, *self._how(window, "backward_data"))
+        else:
+            ops.convolution_forward(out, source, weight, bias, *self._how(window, "forward"))
+
+    def updateOutput(self, input: Tree) -> Array:
+        x, weight, window, shape = self._geometry(input)
+        y = self._buffer("output", shape, self._arithmetic(), x)
+        self._convolve(self._transposed, y, x, weight, self.bias, window)
+        self.output = self._like(y, self._image(input))
+        return self.output
+
+    def updateGradInput(self, input: Tree, gradOutput: Array) -> Tree:
+        if self.gradInput is None:
+            return None
+        x, weight, window, shape = self._geometry(input)
+        dy = self._batch_gradient(gradOutput, shape, self._image(input))
+        dx = self._buffer("gradInput", x.shape, x.dtype, x, dy)
+        self._convolve(not self._transposed, dx, dy, weight, None, window)
+        self.gradInput = self._like(dx, self._image(input))
+        return self.gradInput
+
+    def accGradParameters(self, input: Tree, gradOutput: Array, scale: Number = 1.0) -> None:
+        x, _, window, shape = self._geometry(input)
+        dy, ops = self._batch_gradient(gradOutput, shape, self._image(input)), operators(x)
+        scale = real("scale", scale, 1.0)
+        if (gradWeight := self.gradWeight) is not None:
+            data, gradient = (dy, x) if self._transposed else (x, dy)
+            ops.convolution_backward_filter(gradWeight, data, gradient, scale, *self._how(window, "backward_filter"))
+        if (gradBias := self.gradBias) is not None:
+            ops.bias_backward(gradBias, dy, scale)
+
+    def _extras(self) -> list[str]:
+        extras = [f"dilation {self.dilationW},{self.dilationH}"] * (self.dilationW * self.dilationH > 1)
+        return extras + [f"{self.groups} groups"] * (self.groups > 1)
+
+    def __repr__(self) -> str:
+        padded = bool(self.padW or self.padH)
+        parts = [f"{self.nInputPlane} -> {self.nOutputPlane}", f"{self.kW}x{self.kH}"]
+        parts += [f"{self.dW},{self.dH}"] * (padded or self.dW * self.dH > 1) + [f"{self.padW},{self.padH}"] * padded
+        return f"{self._name()}({', '.join(parts + self._extras())}){self._bias_text()}"
+
+
+class SpatialConvolution(Convolution):
+    """Cross-correlation, from (N, nInputPlane, H, W) to (N, nOutputPlane, oH, oW); N may be left out.
+
+    oH = (H + 2 padH - kH) // dH + 1, and oW likewise. padH defaults to padW. The weight is
+    (nOutputPlane, nInputPlane / groups, kH, kW), and starts uniform on ±1/√(kW kH nInputPlane).
+    """
+
+    def __init__(
+        self,
+        nInputPlane: int,
+        nOutputPlane: int,
+        kW: int,
+        kH: int,
+        dW: int = 1,
+        dH: int = 1,
+        padW: int = 0,
+        padH: int | None = None,
+        groups: int = 1,
+    ) -> None:
+        self.groups = whole("groups", groups, default=1)
+        super().__init__(nInputPlane, nOutputPlane, kW, kH, dW, dH, padW, padH)
+
+
+class SpatialDilatedConvolution(Convolution):
+    """SpatialConvolution with gaps between the taps: oH = (H + 2 padH - dilationH (kH - 1) - 1) // dH + 1."""
+
+    def __init__(
+        self,
+        nInputPlane: int,
+        nOutputPlane: int,
+        kW: int,
+        kH: int,
+        dW: int = 1,
+        dH: int = 1,
+        padW: int = 0,
+        padH: int | None = None,
+        dilationW: int = 1,
+        dilationH: int = 1,
+        groups: int = 1,
+    ) -> None:
+        self.dilationW = whole("dilationW", dilationW, default=1)
+        self.dilationH = whole("dilationH", dilationH, default=1)
+        self.groups = whole("groups", groups, default=1)
+        super().__init__(nInputPlane, nOutputPlane, kW, kH, dW, dH, padW, padH)
+
+
+class SpatialFullConvolution(Convolution):
+    """Transposed convolution, from (N, nInputPlane, H, W) to (N, nOutputPlane, oH, oW); N may be left out.
+
+    oH = (H - 1) dH - 2 padH + kH + adjH, and oW likewise; adj lengthens the bottom and the right. Given
+    [x, target], it takes the adj that fits target's last two sizes, and target's gradient is zero.
+    The weight is (nInputPlane, nOutputPlane, kH, kW), and starts uniform on ±1/√(kW kH nInputPlane).
+    """
+
+    _transposed = True
+    adjW = adjH = 0
+
+    def __init__(
+        self,
+        nInputPlane: int,
+        nOutputPlane: int,
+        kW: int,
+        kH: int,
+        dW: int = 1,
+        dH: int = 1,
+        padW: int = 0,
+        padH: int = 0,
+        adjW: int = 0,
+        adjH: int = 0,
+    ) -> None:
+        self.adjW, self.adjH = (whole("adjW", adjW, least=0, default=0), whole("adjH", adjH, least=0, default=0))
+        super().__init__(nInputPlane, nOutputPlane, kW, kH, dW, dH, padW, padH)
+        self._adjustments()
+
+    def _adjustments(self) -> Shape:
+        for axis, adj, stride in ("H", self.adjH, self.dH), ("W", self.adjW, self.dW):
+            if not 0 <= adj < stride:
+                raise self._error(f"adj{axis} must be at least 0 and less than d{axis} ({stride}), got {adj}")
+        return self.adjH, self.adjW
+
+    def _weight_shape(self) -> Shape:
+        return self.nInputPlane, self.nOutputPlane, self.kH, self.kW
+
+    def _image(self, input: Tree) -> Array:
+        if not isinstance(input, list | tuple):
+            return input
+        if len(input) != 2 or getattr(input[1], "ndim", 0) < 2:
+            found = ", ".join(map(describe, input))
+            raise self._error(f"expected an array, or [x, target] with a target of two axes or more; got [{found}]")
+        return input[0]
+
+    def _output_size(self, input: Tree, window: Window) -> Shape:
+        image = self._image(input).shape[-2:]
+        axes = list(zip(window.size, window.stride, window.padding))
+        adjustments = self._adjustments()
+        if isinstance(input, list | tuple):
+            adjustments = tuple((n + 2 * pad - k) % d for n, (k, d, pad) in zip(input[1].shape[-2:], axes))
+        size = tuple((n - 1) * d - 2 * pad + k + adj for n, adj, (k, d, pad) in zip(image, adjustments, axes))
+        if min(size) < 1:
+            raise self._error(f"an image of size {image} is too small: the output's size would be {size}")
+        self._slide(window, size)
+        return size
+
+    def updateGradInput(self, input: Tree, gradOutput: Array) -> Tree:
+        if super().updateGradInput(input, gradOutput) is not None and isinstance(input, list | tuple):
+            self.gradInput = [self.gradInput, np.zeros_like(input[1])]
+        return self.gradInput
+
+    def _extras(self) -> list[str]:
+        return [f"{self.adjW},{self.adjH}"] * bool(self.adjW or self.adjH)

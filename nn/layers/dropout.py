@@ -1,0 +1,70 @@
+"""Dropout."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from nn.arguments import flag, real
+from nn.arrays import Array, operators
+from nn.layers.inplace import InPlace
+from pycudnn import dtypes
+
+
+def _masked(x: Any, keep: Any, factor: Any) -> Any:
+    return np.where(keep, x * factor, 0)
+
+
+class Dropout(InPlace):
+    """In training, zeroes each element with probability p and divides the rest by 1 - p.
+
+    In evaluate mode it is the identity, unless `stochasticInference` is set. With `v1`, training does not
+    divide and evaluation multiplies by 1 - p.
+    """
+
+    def __init__(
+        self, p: float = 0.5, v1: bool = False, inplace: bool = False, stochasticInference: bool = False
+    ) -> None:
+        super().__init__(inplace)
+        self.setp(p)
+        self.v1 = flag("v1", v1)
+        self.stochasticInference = flag("stochasticInference", stochasticInference)
+
+    def setp(self, p: float) -> Self:
+        self.p = self._probability(p)
+        return self
+
+    @staticmethod
+    def _probability(p: float) -> float:
+        p = real("p", p, 0.5)
+        if not 0 <= p < 1:
+            raise ValueError(f"Dropout's p must be at least 0 and less than 1, got {p}")
+        return p
+
+    def _drops(self) -> bool:
+        return self._probability(self.p) > 0 and (self.train or self.stochasticInference)
+
+    def _apply(self, out: Array, x: Array) -> Array:
+        if self._drops():
+            factor = 1.0 if self.v1 else 1 / (1 - self.p)
+            operators(x).pointwise(out, _masked, x, self._saved("mask", x.shape), factor)
+        elif self.v1 or out is not x:
+            operators(x).pointwise(out, np.multiply, x, 1 - self.p if self.v1 else 1.0)
+        return out
+
+    def updateOutput(self, input: Array) -> Array:
+        self._accept(input)
+        if self._drops():
+            operators(input).draw(self._buffer("mask", input.shape, dtypes.bool_), "BERNOULLI", 1 - self.p)
+        self.output = self._apply(self._output_for(input, input.dtype), input)
+        return self.output
+
+    def updateGradInput(self, input: Array, gradOutput: Array) -> Array:
+        if self.gradInput is None:
+            return None
+        self._accept(input)
+        self._accept_gradient(gradOutput, input.shape)
+        self.gradInput = self._apply(self._gradient_for(input, gradOutput), gradOutput)
+        return self.gradInput
+
+    def __repr__(self) -> str:
+        return f"{self._name()}({self.p:g})"

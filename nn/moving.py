@@ -1,0 +1,73 @@
+"""Putting other arrays in the place of a module's own: for a move, a change of type, or flattening."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from nn.arrays import ARRAY_TYPES, Array, converted, device_of, map_arrays
+from nn.fields import Place, orphans
+from pycudnn import dtypes
+
+if TYPE_CHECKING:
+    from nn.component import Component
+
+
+def contents(value: Any) -> Iterator[Any]:
+    """The things within nested lists, tuples and dicts."""
+    if isinstance(value, list | tuple) or type(value) is dict:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from contents(item)
+    else:
+        yield value
+
+
+def held_arrays(component: Component) -> Iterator[Array]:
+    """Parameters, statistics, and the arrays in attributes of a user's own."""
+    yield from (slot.value for slot in component._slots.values())
+    yield from (item for item in contents(component._fields()) if isinstance(item, ARRAY_TYPES))
+
+
+def rebind(components: Iterable[Component], replacements: dict[int, Array]) -> None:
+    """Swap each array whose `id` is a key for the array under that key, wherever the components hold it."""
+
+    def swapped(array: Array) -> Array:
+        if id(array) not in replacements:
+            return array
+        old.append(array)  # alive until the end, so that no new object takes its id
+        orphans.add(array)
+        return replacements[id(array)]
+
+    old: list[Array] = []
+    for component in components:
+        for slot in component._slots.values():
+            slot.value = swapped(slot.value)
+        for name, value in component._fields().items():
+            if any(id(item) in replacements for item in contents(value)):
+                vars(component)[name] = map_arrays(swapped, value)
+                component._moves += 1
+
+
+def move(components: list[Component], destination: Callable[[Place], Place], retype: bool) -> None:
+    """Change device or type. Everything is converted before anything is replaced, in case memory runs out."""
+    replacements: dict[int, Array] = {}
+    for component in components:
+        device, dtype = destination(component._place)
+        precise = {id(slot.value) for slot in component._slots.values() if slot.precise}
+        retyped = retype or any(slot.place[1] != dtype for slot in component._slots.values())
+        for array in held_arrays(component):
+            wanted = array.dtype
+            if retyped and array.dtype in dtypes.FLOATS:
+                wanted = dtypes.accumulator(dtype) if id(array) in precise else dtype
+            movable = array.dtype in dtypes.C_NAMES and id(array) not in replacements
+            if movable and (device_of(array), array.dtype) != (device, wanted):
+                replacements[id(array)] = converted(array, wanted, device)
+    rebind(components, replacements)
+    for component in components:
+        place = destination(component._place)
+        for slot in component._slots.values():
+            slot.place = place
+        if place != component._place:
+            component._place = place
+            component._autocast = component._autocast if place[1] == dtypes.float32 else None
+            component._clear()

@@ -1,0 +1,66 @@
+"""The optimisers."""
+
+from typing import Any
+
+from nn.arguments import flag, real
+from nn.arrays import Array, operators
+from nn.optim.state import Feval, Table, Update
+
+
+def _schedule(config: Table) -> tuple[float, float, float]:
+    return (
+        real("learningRate", config.get("learningRate"), 1e-3),
+        real("learningRateDecay", config.get("learningRateDecay"), 0.0),
+        real("weightDecay", config.get("weightDecay"), 0.0),
+    )
+
+
+def sgd(feval: Feval, x: Array, config: Table | None = None, state: Table | None = None) -> tuple[Array, list[Any]]:
+    """Stochastic gradient descent.
+
+    config: learningRate (1e-3), learningRateDecay (0), weightDecay (0), momentum (0), dampening (equal to
+    the momentum), nesterov (False), and arrays learningRates and weightDecays. state: evalCounter, dfdx.
+    """
+    update = Update("sgd", x, config, state)
+    config = update.config
+
+    def read() -> tuple[float, ...]:
+        momentum = real("momentum", config.get("momentum"), 0.0)
+        dampening = real("dampening", config.get("dampening"), momentum)
+        nesterov = flag("nesterov", config.get("nesterov"))
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise ValueError(f"nesterov needs a momentum above 0 and a dampening of 0, got {momentum} and {dampening}")
+        return *_schedule(config), momentum, dampening, float(nesterov)
+
+    settings = read()
+    factors = update.factors("learningRates"), update.factors("weightDecays")
+    fx, gradient = update.evaluate(feval)
+    has_momentum, first = bool(config.get("momentum")), update.state.get("dfdx") is None
+    update.require(lambda: bool(config.get("momentum")) == has_momentum)
+    velocity, ops = update.moment("dfdx") if has_momentum else None, operators(x)
+    ops.sgd_step(
+        x, update.counter("evalCounter"), velocity, gradient, ops.live_settings(settings, read), *factors, first
+    )
+    return x, [fx]
+
+
+def adam(feval: Feval, x: Array, config: Table | None = None, state: Table | None = None) -> tuple[Array, list[Any]]:
+    """Adam (Kingma and Ba, 2015). As in Torch7, epsilon is added before the correction for bias.
+
+    config: learningRate (1e-3), learningRateDecay (0), weightDecay (0), beta1 (0.9), beta2 (0.999) and
+    epsilon (1e-8). state: t, m, v.
+    """
+    update = Update("adam", x, config, state)
+    config = update.config
+
+    def read() -> tuple[float, ...]:
+        betas = real("beta1", config.get("beta1"), 0.9), real("beta2", config.get("beta2"), 0.999)
+        if not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"beta1 and beta2 must be at least 0 and less than 1, got {betas[0]} and {betas[1]}")
+        return *_schedule(config), *betas, real("epsilon", config.get("epsilon"), 1e-8, least=0)
+
+    settings = read()
+    fx, gradient = update.evaluate(feval)
+    ops, moments = operators(x), (update.moment("m"), update.moment("v"))
+    ops.adam_step(x, update.counter("t"), *moments, gradient, ops.live_settings(settings, read))
+    return x, [fx]

@@ -1,0 +1,44 @@
+"""The operators of `pycudnn.ops` in NumPy, with the same signatures: the CPU path, and the tests' oracle."""
+
+from nn.reference.channels import batch_norm_backward, batch_norm_forward, batch_norm_statistics, bias_backward
+from nn.reference.classes import log_softmax_backward, log_softmax_forward, nll_backward, nll_forward
+from nn.reference.convolution import (
+    convolution_backward_data,
+    convolution_backward_filter,
+    convolution_forward,
+    convolution_plan,
+)
+from nn.reference.elementwise import pointwise, total
+from nn.reference.matmul import linear_backward_data, linear_backward_weight, linear_forward
+from nn.reference.optimizers import adam_step, live_settings, sgd_step
+from nn.reference.pooling import average_pool_backward, average_pool_forward, max_pool_backward, max_pool_forward
+from nn.reference.random import draw, seed
+
+__all__ = [
+    "adam_step",
+    "average_pool_backward",
+    "average_pool_forward",
+    "batch_norm_backward",
+    "batch_norm_forward",
+    "batch_norm_statistics",
+    "bias_backward",
+    "convolution_backward_data",
+    "convolution_backward_filter",
+    "convolution_forward",
+    "convolution_plan",
+    "draw",
+    "linear_backward_data",
+    "linear_backward_weight",
+    "linear_forward",
+    "live_settings",
+    "log_softmax_backward",
+    "log_softmax_forward",
+    "max_pool_backward",
+    "max_pool_forward",
+    "nll_backward",
+    "nll_forward",
+    "pointwise",
+    "seed",
+    "sgd_step",
+    "total",
+]

@@ -1,0 +1,33 @@
+"""Formulas, and the widening of 16-bit operands that every operator here starts with."""
+
+from typing import Any
+
+import numpy as np
+
+from pycudnn import dtypes
+from pycudnn.dtypes import DType
+from pycudnn.ops.formula import Formula
+
+#: Infinities and NaNs pass without a warning, as they do on the GPU.
+quiet = np.errstate(all="ignore")
+
+
+def wide(array: np.ndarray, through: DType | None = None) -> np.ndarray:
+    """The array in the type of the arithmetic, after rounding to `through` if that is given."""
+    array = array if through is None else array.astype(through, copy=False)
+    return array.astype(dtypes.accumulator(array.dtype), copy=False)
+
+
+def _evaluate(out: np.ndarray, formula: Formula, operands: tuple[Any, ...]) -> np.ndarray:
+    double = any(isinstance(item, np.ndarray) and item.dtype == np.float64 for item in (out, *operands))
+    return formula(*(np.asarray(item, np.float64 if double else np.float32) for item in operands))
+
+
+@quiet
+def pointwise(out: np.ndarray, formula: Formula, *operands: Any) -> None:
+    out[...] = _evaluate(out, formula, operands)
+
+
+@quiet
+def total(out: np.ndarray, factor: float, formula: Formula, *operands: Any) -> None:
+    out[...] = factor * _evaluate(out, formula, operands).sum(dtype=np.float64)

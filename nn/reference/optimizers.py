@@ -1,0 +1,54 @@
+"""The optimisers' updates. The gradient is left as it was."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy import ndarray
+
+from nn.reference.elementwise import quiet, wide
+
+
+def live_settings(values: Sequence[float], read: Callable[[], Sequence[float]]) -> Sequence[float]:
+    return values
+
+
+@quiet
+def sgd_step(
+    x: ndarray,
+    steps: ndarray,
+    velocity: ndarray | None,
+    gradient: ndarray,
+    settings: Sequence[float],
+    rates: ndarray | None,
+    decays: ndarray | None,
+    first: bool,
+) -> None:
+    rate, rate_decay, weight_decay, momentum, dampening, nesterov = settings
+    direction = wide(gradient, x.dtype)
+    if weight_decay:
+        direction = direction + weight_decay * wide(x)
+    elif decays is not None:
+        direction = direction + wide(decays) * wide(x)
+    if velocity is not None:
+        velocity[...] = direction if first else momentum * velocity + (1 - dampening) * direction
+        direction = direction + momentum * velocity if nesterov else velocity
+    if rates is not None:
+        direction = direction * wide(rates)
+    x[...] = wide(x) - rate / (1 + int(steps) * rate_decay) * direction
+    steps += 1
+
+
+@quiet
+def adam_step(
+    x: ndarray, steps: ndarray, mean: ndarray, square: ndarray, gradient: ndarray, settings: Sequence[float]
+) -> None:
+    rate, rate_decay, weight_decay, beta1, beta2, epsilon = settings
+    gradient, before = wide(gradient, x.dtype), int(steps)
+    if weight_decay:
+        gradient = gradient + weight_decay * wide(x)
+    mean[...] = beta1 * mean + (1 - beta1) * gradient
+    square[...] = beta2 * square + (1 - beta2) * gradient * gradient
+    correction = math.sqrt(1 - beta2 ** (before + 1)) / (1 - beta1 ** (before + 1))
+    x[...] = wide(x) - rate / (1 + before * rate_decay) * correction * mean / (np.sqrt(square) + epsilon)
+    steps += 1

@@ -1,0 +1,55 @@
+"""Max and average pooling."""
+
+import numpy as np
+from numpy import ndarray
+
+from nn.reference.elementwise import quiet, wide
+from nn.reference.windows import canvas, padded, taps
+from pycudnn.layout import Shape
+from pycudnn.window import Window
+
+
+@quiet
+def max_pool_forward(y: ndarray, winners: ndarray, x: ndarray, window: Window) -> None:
+    x, counts = wide(x), y.shape[2:]
+    best = np.full((len(y), *counts, y.shape[1]), -np.inf, x.dtype)
+    winner = np.full(best.shape, -1)
+    inside = taps(padded(np.ones((1, 1, *x.shape[2:]), bool), window, False), window, counts)
+    for tap, (values, valid) in enumerate(zip(taps(padded(x, window, -np.inf), window, counts), inside)):
+        wins = valid & ((winner < 0) | (~(values <= best) & (best == best)))
+        best, winner = np.where(wins, values, best), np.where(wins, tap, winner)
+    y[...], winners[...] = np.moveaxis(best, -1, 1), np.moveaxis(winner, -1, 1)
+
+
+@quiet
+def max_pool_backward(dx: ndarray, dy: ndarray, winners: ndarray, window: Window) -> None:
+    gradient, winner = np.moveaxis(wide(dy, dx.dtype), 1, -1), np.moveaxis(winners, 1, -1)
+    sums, inner = canvas(dx.shape, window, 0, gradient.dtype)
+    # From the last tap to the first, so that a pixel meets its windows by rows, as in Torch7 and the kernel.
+    for tap, target in reversed(list(enumerate(taps(sums, window, dy.shape[2:])))):
+        target += np.where(winner == tap, gradient, 0)
+    dx[...] = inner
+
+
+def _divisors(image: Shape, window: Window, count_padding: bool) -> ndarray:
+    """(oH, oW, 1)."""
+    lengths = []
+    for size, count, k, stride, padding in zip(image, window.output_size(image), *window[:3]):
+        starts, margin = np.arange(count) * stride - padding, padding if count_padding else 0
+        lengths.append(np.minimum(starts + k, size + margin) - np.maximum(starts, -margin))
+    return np.outer(*lengths)[..., None].astype(np.float32)
+
+
+@quiet
+def average_pool_forward(y: ndarray, x: ndarray, window: Window, count_padding: bool) -> None:
+    sums = sum(taps(padded(wide(x), window, 0), window, y.shape[2:]))
+    y[...] = np.moveaxis(sums / _divisors(x.shape[2:], window, count_padding), -1, 1)
+
+
+@quiet
+def average_pool_backward(dx: ndarray, dy: ndarray, window: Window, count_padding: bool) -> None:
+    shares = np.moveaxis(wide(dy, dx.dtype), 1, -1) / _divisors(dx.shape[2:], window, count_padding)
+    sums, inner = canvas(dx.shape, window, 0, shares.dtype)
+    for target in taps(sums, window, dy.shape[2:]):
+        target += shares
+    dx[...] = inner

@@ -1,0 +1,3 @@
+from pycudnn.cli import main
+
+main()

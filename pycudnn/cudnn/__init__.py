@@ -1,0 +1,1 @@
+"""A thin ctypes binding to cuDNN 9's backend API."""

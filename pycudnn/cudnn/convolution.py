@@ -1,0 +1,92 @@
+"""The three convolution operations, as cuDNN descriptors."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from pycudnn.cudnn.descriptor import Descriptor
+from pycudnn.cudnn.enums import CROSS_CORRELATION, Attr, Data, Kind, Type
+from pycudnn.layout import Shape, channels_last
+
+Operation = Literal["forward", "backward_data", "backward_filter"]
+
+#: Tensor-core engines need 16 bytes, and more unlocks nothing.
+ALIGNMENT = 16
+
+_DATA = {"float64": Data.DOUBLE, "float32": Data.FLOAT, "float16": Data.HALF, "bfloat16": Data.BFLOAT16}
+
+#: Each operation's descriptor, the prefix of its attributes, and its names for input, filter and output.
+_OPERATIONS = {
+    "forward": (Kind.OPERATION_CONVOLUTION_FORWARD, "FORWARD", ("X", "W", "Y")),
+    "backward_data": (Kind.OPERATION_CONVOLUTION_BACKWARD_DATA, "BWD_DATA", ("DX", "W", "DY")),
+    "backward_filter": (Kind.OPERATION_CONVOLUTION_BACKWARD_FILTER, "BWD_FILTER", ("X", "DW", "DY")),
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One pass of a convolution over packed, aligned, channels-last tensors.
+
+    `input` and `output` are named for the forward pass, whatever the operation. Shapes are
+    (N, C, spatial...), and the filter's is (output planes, input planes / groups, spatial...).
+    """
+
+    operation: Operation
+    dtype: str
+    input: Shape
+    filter: Shape
+    output: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+
+    @property
+    def groups(self) -> int:
+        return self.input[1] // self.filter[1]
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.output) * math.prod(self.filter[1:])
+
+    def __str__(self) -> str:
+        names = ("input", "filter", "stride", "padding", "dilation")
+        sizes = ", ".join(f"{name} {'x'.join(map(str, getattr(self, name)))}" for name in names)
+        return f"convolution {self.operation} in {self.dtype}, {sizes}, groups {self.groups}"
+
+
+def describe(problem: Problem) -> Descriptor:
+    """The operation, which overwrites its result. Input, filter and output have the ids 0, 1 and 2."""
+    double = problem.dtype == "float64"
+    convolution = (
+        Descriptor(Kind.CONVOLUTION)
+        .set(Attr.CONVOLUTION_COMP_TYPE, Type.DATA_TYPE, Data.DOUBLE if double else Data.FLOAT)
+        .set(Attr.CONVOLUTION_CONV_MODE, Type.CONVOLUTION_MODE, CROSS_CORRELATION)
+        .set(Attr.CONVOLUTION_SPATIAL_DIMS, Type.INT64, len(problem.stride))
+        .set(Attr.CONVOLUTION_FILTER_STRIDES, Type.INT64, *problem.stride)
+        .set(Attr.CONVOLUTION_PRE_PADDINGS, Type.INT64, *problem.padding)
+        .set(Attr.CONVOLUTION_POST_PADDINGS, Type.INT64, *problem.padding)
+        .set(Attr.CONVOLUTION_DILATIONS, Type.INT64, *problem.dilation)
+        .finalize()
+    )
+    kind, prefix, roles = _OPERATIONS[problem.operation]
+
+    def attribute(name: str) -> Attr:
+        return Attr[f"OPERATION_CONVOLUTION_{prefix}_{name}"]
+
+    operation = Descriptor(kind).link(attribute("CONV_DESC"), convolution)
+    for number, (role, shape) in enumerate(zip(roles, (problem.input, problem.filter, problem.output))):
+        operation.link(attribute(role), _tensor(number, shape, _DATA[problem.dtype]))
+    scalar = Type.DOUBLE if double else Type.FLOAT
+    return operation.set(attribute("ALPHA"), scalar, 1.0).set(attribute("BETA"), scalar, 0.0).finalize()
+
+
+def _tensor(number: int, shape: Shape, data: Data) -> Descriptor:
+    return (
+        Descriptor(Kind.TENSOR)
+        .set(Attr.TENSOR_UNIQUE_ID, Type.INT64, number)
+        .set(Attr.TENSOR_DATA_TYPE, Type.DATA_TYPE, data)
+        .set(Attr.TENSOR_BYTE_ALIGNMENT, Type.INT64, ALIGNMENT)
+        .set(Attr.TENSOR_DIMENSIONS, Type.INT64, *shape)
+        .set(Attr.TENSOR_STRIDES, Type.INT64, *channels_last(shape))
+        .finalize()
+    )

@@ -1,0 +1,118 @@
+"""Loading libcudnn, checking its statuses, and a handle for each thread and device."""
+
+import ctypes
+import threading
+from collections import defaultdict
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pycudnn.errors import CudnnError, UnavailableError
+from pycudnn.runtime.libraries import INSTALL, bindings_version, library, library_path
+
+_SUBLIBRARY_VERSION_MISMATCH = 1002
+
+#: The functions that return a status, with their argument types.
+_CHECKED = {
+    "cudnnCreate": (c_void_p,),
+    "cudnnSetStream": (c_void_p, c_void_p),
+    "cudnnBackendCreateDescriptor": (c_int, c_void_p),
+    "cudnnBackendDestroyDescriptor": (c_void_p,),
+    "cudnnBackendSetAttribute": (c_void_p, c_int, c_int, c_int64, c_void_p),
+    "cudnnBackendGetAttribute": (c_void_p, c_int, c_int, c_int64, c_void_p, c_void_p),
+    "cudnnBackendFinalize": (c_void_p,),
+    "cudnnBackendExecute": (c_void_p, c_void_p, c_void_p),
+}
+
+
+@cache
+def cudnn() -> ctypes.CDLL:
+    """The library. Its functions raise CudnnError rather than return a failure."""
+    lib = library("cudnn")
+    lib.cudnnGetVersion.restype = lib.cudnnGetCudartVersion.restype = c_size_t
+    found = f"{library_path('cudnn')} is cuDNN {_dotted(lib.cudnnGetVersion())}"
+    if lib.cudnnGetVersion() // 10000 != 9:
+        raise UnavailableError(f"cuDNN 9 is needed, but {found}. {INSTALL}")
+    built_for = lib.cudnnGetCudartVersion() // 1000
+    if built_for != int(bindings_version().split(".")[0]):
+        raise UnavailableError(
+            f"{found} for CUDA {built_for}, but cuda-bindings is {bindings_version()}. "
+            f"An environment can hold only one of the two builds. {INSTALL}"
+        )
+    lib.cudnnGetErrorString.restype = c_char_p
+    lib.cudnnGetLastErrorString.argtypes, lib.cudnnGetLastErrorString.restype = (c_char_p, c_size_t), None
+    for name, argtypes in _CHECKED.items():
+        function = getattr(lib, name)
+        function.argtypes, function.errcheck = argtypes, _check
+    return lib
+
+
+def _check(status: int, function: Any, arguments: object) -> None:
+    if not status:
+        return
+    detail = ctypes.create_string_buffer(2048)
+    cudnn().cudnnGetLastErrorString(detail, len(detail))
+    message = f"{function.__name__} failed with {cudnn().cudnnGetErrorString(status).decode()}"
+    if detail.value:
+        message += f": {detail.value.decode(errors='replace')}"
+    if status == _SUBLIBRARY_VERSION_MISMATCH:
+        maps = Path("/proc/self/maps").read_text().splitlines()
+        loaded = sorted({line.split(maxsplit=5)[-1] for line in maps if "libcudnn" in line})
+        message += f". Parts of two cuDNN installations are mixed: {', '.join(loaded)}"
+    raise CudnnError(message)
+
+
+def _dotted(number: int) -> str:
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def version() -> str:
+    return _dotted(cudnn().cudnnGetVersion())
+
+
+class Handle:
+    """A thread's cuDNN handle on one device.
+
+    When the thread ends the handle waits for another thread, since plans that were built with it live on.
+    """
+
+    _idle: defaultdict[int, list[c_void_p]] = defaultdict(list)  # noqa: RUF012
+    _creating = threading.Lock()  # cuDNN wants its first handle made before any other
+
+    def __init__(self, device: int) -> None:
+        self.pointer = c_void_p()
+        self._stream: int | None = None
+        self._home = self._idle[device]
+        with self._creating:
+            if self._home:
+                self.pointer = self._home.pop()
+            else:
+                cudnn().cudnnCreate(ctypes.byref(self.pointer))
+
+    def __del__(self) -> None:
+        if self.pointer:
+            self._home.append(self.pointer)
+
+    def on(self, stream: int) -> c_void_p:
+        """The handle, set to launch on `stream`."""
+        if stream != self._stream:
+            cudnn().cudnnSetStream(self.pointer, stream)
+            self._stream = stream
+        return self.pointer
+
+
+class _Handles(threading.local):
+    def __init__(self) -> None:
+        self.by_device: dict[int, Handle] = {}
+
+
+_handles = _Handles()
+
+
+def handle(device: int) -> Handle:
+    """This thread's handle for `device`, which must be the current one."""
+    handles = _handles.by_device
+    if device not in handles:
+        handles[device] = Handle(device)
+    return handles[device]

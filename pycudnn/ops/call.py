@@ -1,0 +1,145 @@
+"""Prepared calls: what an operator works out once and replays on every repeat.
+
+An operator is a function that is given a `Call` and its operands, outputs first, and adds launches to the
+call. `@operator` remembers those launches under the operands' addresses and layouts, so a repeated call
+costs one lookup.
+"""
+
+import math
+import struct
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
+
+from pycudnn import layout
+from pycudnn.array import DeviceArray
+from pycudnn.dtypes import DType
+from pycudnn.layout import Shape
+from pycudnn.runtime.kernel import Kernel, Launch
+from pycudnn.runtime.memory import Memory
+from pycudnn.runtime.queue import thread
+from pycudnn.runtime.stream import Step, Stream, current_stream
+from pycudnn.settings import config
+from pycudnn.tuning.cache import cache
+
+P = ParamSpec("P")
+
+#: A kernel argument: an array or None is a pointer, an int a 64-bit integer, a float a double, bytes a struct.
+Argument = DeviceArray | int | float | bytes | None
+
+_MOST_CALLS = 8192
+_SCRATCH_ALIGNMENT = 256
+
+
+class Call:
+    """The launches of one operator call, while they are being worked out."""
+
+    def __init__(self, stream: Stream, outputs: list[DeviceArray]) -> None:
+        self.stream = stream
+        self.outputs = outputs
+        self.multiprocessors = stream.device.multiprocessors
+        self.steps: list[Step] = []
+        #: To be added once the operator is done: copies from scratch into outputs of an awkward layout.
+        self.afterwards: list[Callable[[], None]] = []
+        self._scratch_used = 0
+
+    def launch(self, kernel: Kernel, grid: int | tuple[int, int], threads: int, *arguments: Argument) -> None:
+        grid = grid if isinstance(grid, tuple) else (grid, 1)
+        if all(grid):
+            self.steps.append(Launch(kernel, self.stream.device, grid, threads, [*map(_pack, arguments)]))
+
+    def scratch(self, shape: Shape, dtype: DType) -> DeviceArray:
+        """A packed channels-last array that lasts as long as the call."""
+        start = self._scratch_used
+        self._scratch_used += ceil_div(math.prod(shape) * dtype.itemsize, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        address = self.stream.reserve("scratch", self._scratch_used) + start
+        memory = Memory(address, self.stream.device.index)
+        return DeviceArray(memory, address, shape, layout.channels_last(shape), dtype)
+
+    def workspace(self, size: int) -> int:
+        return self.stream.reserve("workspace", size)
+
+    @property
+    def tickets(self) -> int:
+        return self.stream.tickets.address
+
+
+def operator(outputs: int) -> Callable[[Callable[Concatenate[Call, P], None]], Callable[P, None]]:
+    """Make an operator of a function whose first `outputs` operands, where not None, are written.
+
+    Operands are positional. Those that are not arrays must be hashable.
+    """
+
+    def decorate(prepare: Callable[..., None]) -> Any:
+        @wraps(prepare)
+        def run(*operands: Any) -> None:
+            stream = thread.stream or current_stream()
+            # The repr tells 0.0 from -0.0, which are equal.
+            keys = [item._key if isinstance(item, DeviceArray) else item or repr(item) for item in operands]
+            key = (prepare, config.key, cache._generation, *keys)
+            with stream.lock:
+                steps = stream.calls.get(key)
+                if steps is None:
+                    steps = _prepared(prepare, operands, outputs, stream)
+                    if len(stream.calls) >= _MOST_CALLS:
+                        del stream.calls[next(iter(stream.calls))]
+                    stream.calls[key] = steps
+                if (recording := thread.recording) is None:
+                    handle = stream.queue.handle
+                else:
+                    recording.written.update(id(array._memory) for array in _arrays(operands[:outputs]))
+                    handle = recording.enlist(stream, steps, [array._memory for array in _arrays(operands)])
+                for step in steps:
+                    step(handle)
+
+        return run
+
+    return decorate
+
+
+def _arrays(operands: tuple[Any, ...]) -> list[DeviceArray]:
+    return [item for item in operands if isinstance(item, DeviceArray)]
+
+
+def _prepared(prepare: Callable[..., None], operands: tuple[Any, ...], count: int, stream: Stream) -> list[Step]:
+    for array in _arrays(operands):
+        if array.device != stream.device.index:
+            raise ValueError(
+                f"a Tensor is on device {array.device}, but this thread is on device {stream.device.index}; "
+                f"call pycudnn.set_device({array.device})"
+            )
+    outputs = _arrays(operands[:count])
+    for array in outputs:
+        if not array._writable:
+            raise ValueError(f"cannot write to a read-only or broadcast Tensor, of shape {array.shape}")
+    while True:
+        sizes = [buffer.size for buffer in stream.buffers.values()]
+        call = Call(stream, outputs)
+        prepare(call, *operands)
+        for finish in call.afterwards:
+            finish()
+        # A buffer that grew has moved, leaving the earlier steps with stale addresses.
+        if sizes == [buffer.size for buffer in stream.buffers.values()]:
+            return call.steps
+
+
+def _pack(argument: Argument) -> bytes:
+    if isinstance(argument, bytes):
+        return argument
+    if isinstance(argument, float):
+        return struct.pack("d", argument)
+    return struct.pack("q", argument._address if isinstance(argument, DeviceArray) else argument or 0)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def power_of_two(at_least: int, at_most: int) -> int:
+    """The smallest power of two that reaches `at_least`, capped at `at_most`."""
+    return min(1 << max(at_least - 1, 0).bit_length(), at_most)
+
+
+def expect_shape(name: str, array: DeviceArray | None, shape: Shape) -> None:
+    if array is not None and array.shape != shape:
+        raise ValueError(f"expected {name} of shape {shape}, got {array.shape}")

@@ -1,0 +1,147 @@
+"""The three passes of a convolution, through cuDNN, for any number of spatial axes.
+
+x is (N, C, spatial...), w is (K, C / groups, spatial...) and y is (N, K, spatial...). Operands may have any
+strides and float type: they are brought to `dtype`, in which cuDNN works.
+"""
+
+import struct
+from typing import Any
+
+from pycudnn import dtypes, layout
+from pycudnn.array import DeviceArray
+from pycudnn.cudnn.convolution import Operation, Problem
+from pycudnn.cudnn.plan import Execution
+from pycudnn.dtypes import DType
+from pycudnn.layout import Shape
+from pycudnn.ops.call import Call, ceil_div, operator
+from pycudnn.ops.channels import add_bias
+from pycudnn.ops.elementwise import add_copy, add_pointwise
+from pycudnn.ops.formula import add_scaled
+from pycudnn.ops.source import index_type, kernel
+from pycudnn.ops.staging import is_packed, readable
+from pycudnn.ops.walk import float_arithmetic
+from pycudnn.runtime.stream import current_stream
+from pycudnn.tuning.find import Policy, find
+from pycudnn.window import Window
+
+#: Tensor cores take 16-bit channels in eights.
+_CHANNEL_MULTIPLE = 8
+
+
+@operator(outputs=1)
+def convolution_forward(
+    call: Call,
+    y: DeviceArray,
+    x: DeviceArray,
+    w: DeviceArray,
+    bias: DeviceArray | None,
+    window: Window,
+    dtype: DType,
+    policy: Policy,
+) -> None:
+    """y = the cross-correlation of x with w, plus the bias."""
+    _overwrite(call, y, bias, "forward", (x, w, y), window, dtype, policy)
+
+
+@operator(outputs=1)
+def convolution_backward_data(
+    call: Call,
+    dx: DeviceArray,
+    dy: DeviceArray,
+    w: DeviceArray,
+    bias: DeviceArray | None,
+    window: Window,
+    dtype: DType,
+    policy: Policy,
+) -> None:
+    """dx = the gradient of x. With a bias on top, this is the forward pass of a transposed convolution."""
+    _overwrite(call, dx, bias, "backward_data", (dx, w, dy), window, dtype, policy)
+
+
+@operator(outputs=1)
+def convolution_backward_filter(
+    call: Call,
+    dw: DeviceArray,
+    x: DeviceArray,
+    dy: DeviceArray,
+    scale: float,
+    window: Window,
+    dtype: DType,
+    policy: Policy,
+) -> None:
+    """dw += scale times the gradient of w.
+
+    The addition is a pass of its own: cuDNN fixes alpha in the plan, and cannot add 16-bit results to float32.
+    """
+    fresh = _convolve(call, None, "backward_filter", (x, dw, dy), window, dtype, policy)
+    add_pointwise(call, dw, add_scaled, float_arithmetic(dw), [dw, fresh, float(scale)])
+
+
+def convolution_plan(
+    operation: Operation, x: Shape, w: Shape, y: Shape, window: Window, dtype: DType, policy: Policy
+) -> None:
+    """Choose the algorithm for one pass now, so that its first call need not."""
+    stream = current_stream()
+    with stream.lock:
+        find(problem_of(operation, x, w, y, window, dtype), policy, stream)
+
+
+def problem_of(operation: Operation, x: Shape, w: Shape, y: Shape, window: Window, dtype: DType) -> Problem:
+    """What cuDNN is asked to do. In 16 bits, channel counts are padded with zeros to a multiple of eight.
+
+    Its tensor-core engines would pad them too, more slowly than we do while we cast or repack.
+    """
+    if len({len(x), len(w), len(y)}) > 1 or x[1] % w[1] or w[0] % (x[1] // w[1]) or w[2:] != window.size:
+        raise ValueError(f"a filter of shape {w} does not fit an input of shape {x} and a window {window.size}")
+    if y != (expected := (x[0], w[0], *window.output_size(x[2:]))):
+        raise ValueError(f"expected a convolution's output to have shape {expected}, got {y}")
+    if dtype in dtypes.HALVES and x[1] == w[1]:
+        planes, channels = (ceil_div(count, _CHANNEL_MULTIPLE) * _CHANNEL_MULTIPLE for count in w[:2])
+        x, w, y = (x[0], channels, *x[2:]), (planes, channels, *w[2:]), (y[0], planes, *y[2:])
+    return Problem(operation, dtype.name, x, w, y, window.stride, window.padding, window.dilation)
+
+
+def _overwrite(call: Call, out: DeviceArray, bias: DeviceArray | None, *pass_: Any) -> None:
+    result = _convolve(call, out, *pass_)
+    if result is not out:
+        add_copy(call, out, result)
+    if bias is not None:
+        add_bias(call, out, bias)
+
+
+def _convolve(
+    call: Call,
+    out: DeviceArray | None,
+    operation: Operation,
+    arrays: tuple[DeviceArray, DeviceArray, DeviceArray],
+    window: Window,
+    dtype: DType,
+    policy: Policy,
+) -> DeviceArray:
+    """Run one pass on (x, w, y). The result is in `out` if cuDNN can write there, and otherwise in scratch."""
+    problem = problem_of(operation, arrays[0].shape, arrays[1].shape, arrays[2].shape, window, dtype)
+    plan = find(problem, policy, call.stream)
+    shapes = (problem.input, problem.filter, problem.output)
+    written = ("backward_data", "backward_filter", "forward").index(operation)
+    staged = []
+    for place, (array, shape) in enumerate(zip(arrays, shapes)):
+        if place != written:
+            staged.append(readable(call, array, dtype) if shape == array.shape else _pad(call, array, shape, dtype))
+        elif array is out and shape == array.shape and is_packed(array, dtype):
+            staged.append(array)
+        else:
+            staged.append(call.scratch(shape, dtype))
+    addresses = [array._address for array in staged]
+    call.steps.append(Execution(plan, call.stream.device.index, addresses, call.workspace(plan.workspace)))
+    result = staged[written]
+    return result if result is out else result._view(arrays[written].shape, result._steps)
+
+
+def _pad(call: Call, array: DeviceArray, shape: Shape, dtype: DType) -> DeviceArray:
+    padded = call.scratch(shape, dtype)
+    order = layout.channels_last_order(len(shape))[::-1]
+    axes = [sizes[axis] for sizes in (shape, array.shape, array._steps) for axis in order]
+    source = kernel("padding.cu", "pad", FROM=array.dtype, TO=dtype, RANK=len(shape), I=index_type(array, padded))
+    blocks = ceil_div(padded.size, 256 * _CHANNEL_MULTIPLE)
+    call.launch(source, blocks, 256, padded.size, struct.pack(f"{len(axes)}q", *axes), padded, array)
+    return padded

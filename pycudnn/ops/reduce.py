@@ -1,0 +1,73 @@
+"""Reductions of a formula over any axes, in one launch and in a fixed order."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from pycudnn import dtypes, layout
+from pycudnn.array import DeviceArray
+from pycudnn.dtypes import DType
+from pycudnn.layout import Shape
+from pycudnn.ops.call import Call, ceil_div, expect_shape, operator, power_of_two
+from pycudnn.ops.formula import Formula
+from pycudnn.ops.source import index_type, kernel
+from pycudnn.ops.walk import Operand, float_arithmetic, formula_macros, pack_axes, pack_scalars
+from pycudnn.runtime.stream import TICKETS
+
+Reduction = Literal["SUM", "PRODUCT", "MAX", "MIN", "ARGMAX", "ARGMIN"]
+
+_THREADS = 256
+
+
+@operator(outputs=1)
+def total(call: Call, out: DeviceArray, factor: float, formula: Formula, *operands: Operand) -> None:
+    """out, which is 0-d, = factor times the sum of formula(*operands) over all elements."""
+    rank = max(item.ndim for item in operands if isinstance(item, DeviceArray))
+    arithmetic = float_arithmetic(out, *operands)
+    _add_reduce(call, out, "SUM", tuple(range(rank)), factor, formula, arithmetic, *operands)
+
+
+def _add_reduce(
+    call: Call,
+    out: DeviceArray,
+    reduction: Reduction,
+    axes: Shape,
+    factor: float,
+    formula: Formula,
+    arithmetic: DType,
+    *operands: Operand,
+) -> None:
+    """out, which lacks `axes`, = factor times the reduction over them. Positions count in C order."""
+    inputs = [item for item in operands if isinstance(item, DeviceArray)]
+    shape = np.broadcast_shapes(*(array.shape for array in inputs))
+    others = [axis for axis in range(len(shape)) if axis not in axes]
+    expect_shape("an output", out, tuple(shape[axis] for axis in others))
+    out_steps = dict(zip(others, out._steps))
+    steps = [tuple(out_steps.get(axis, 0) for axis in range(len(shape)))]
+    steps += [layout.broadcast(array.shape, array._steps, shape) for array in inputs]
+    order = [axis for axis in layout.memory_order(steps[1]) if shape[axis] != 1]
+    kept = layout.merge_axes(shape, steps, [axis for axis in order if axis not in axes])
+    walked = sorted(axes) if reduction.startswith("ARG") else [axis for axis in order if axis in axes]
+    reduced = layout.merge_axes(shape, steps, walked)
+    results, length = math.prod(kept[0]), math.prod(reduced[0])
+
+    reduced_is_inner = bool(order) and order[-1] in axes
+    most = _THREADS if reduced_is_inner else _THREADS // power_of_two(results, 32)
+    along = power_of_two(ceil_div(length, 4), most)
+    blocks = ceil_div(results, _THREADS // along)
+    shares = min(ceil_div(length, 16 * along), 8 * call.multiprocessors // max(blocks, 1))
+    shares = max(shares, 1) if blocks <= TICKETS else 1
+    partials = call.scratch((results * shares * 2,), dtypes.int64) if shares > 1 else None
+    macros = formula_macros(formula, arithmetic, operands, ["any"] * len(inputs))
+    macros.update(I=index_type(out, *inputs) if math.prod(shape) < 2**30 else "i64", OUTPUT=out.dtype)
+    call.launch(
+        kernel("reduce.cu", "reduce", REDUCTION=reduction, KEPT=len(kept[0]), REDUCED=len(reduced[0]), **macros),
+        (blocks, shares),
+        _THREADS,
+        *(results, length, along, int(reduced_is_inner), float(factor), pack_axes(*kept), pack_axes(*reduced)),
+        *(pack_scalars(arithmetic, operands), partials, call.tickets, out, *inputs),
+    )
+
+
+reduce = operator(outputs=1)(_add_reduce)

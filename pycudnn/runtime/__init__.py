@@ -1,0 +1,1 @@
+"""Devices, streams, memory, kernel compilation and CUDA graphs."""

@@ -1,0 +1,88 @@
+"""CUDA graphs.
+
+Only launches are captured, on a stream of their own. Allocations, frees, tuning and compilation stay on
+the thread's real stream, where the graph will be replayed, so they may happen in the middle of a capture.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from pycudnn.errors import CudaError
+from pycudnn.runtime.driver import cu
+from pycudnn.runtime.memory import Memory
+from pycudnn.runtime.queue import Queue, thread
+from pycudnn.runtime.stream import Step, Stream, current_stream
+
+
+class Recording:
+    """What a function did on the GPU. By itself this is a rehearsal: the work runs as usual."""
+
+    def __init__(self) -> None:
+        self.used_gpu = False
+        #: `id` of each Memory that was written.
+        self.written: set[int] = set()
+        #: Each says whether something that the recorded work relies on still holds.
+        self.conditions: list[Callable[[], bool]] = []
+        #: Run before each replay, to bring values in device memory up to date.
+        self.refreshers: list[Callable[[], None]] = []
+
+    def enlist(self, stream: Stream, steps: list[Step], used: Iterable[Memory]) -> Any:
+        """Note an operator call, and return the CUDA stream that its steps should be sent to."""
+        self.used_gpu = True
+        return stream.queue.handle
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        thread.recording = self
+        try:
+            yield
+        finally:
+            thread.recording = None
+
+
+class Graph(Recording):
+    """Work that is captured, not run, inside `with graph.active():`. It keeps alive all that it touches."""
+
+    _executable: Any = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stream = current_stream()
+        self._queue = Queue(self._stream.device)
+        self._held: dict[int, object] = {}
+
+    def enlist(self, stream: Stream, steps: list[Step], used: Iterable[Memory]) -> Any:
+        self._held.update((id(item), item) for item in (steps, *used, *stream.buffers.values()))
+        return self._queue.handle
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        handle = self._queue.handle
+        cu.cuStreamBeginCapture(handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            with super().active():
+                yield
+        except BaseException:
+            with suppress(CudaError):
+                cu.cuGraphDestroy(cu.cuStreamEndCapture(handle))
+            raise
+        graph = cu.cuStreamEndCapture(handle)
+        try:
+            self._executable = cu.cuGraphInstantiate(graph, 0)
+        finally:
+            cu.cuGraphDestroy(graph)
+
+    def replay(self) -> None:
+        with self._stream.lock:
+            for refresh in self.refreshers:
+                refresh()
+            cu.cuGraphLaunch(self._executable, self._stream.queue.handle)
+
+    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
+        if self._executable is not None and not finalizing():
+            with suppress(CudaError), self._stream.device.current():
+                # cuDNN's plans own code and data that a replay in flight may still be using.
+                cu.cuStreamSynchronize(self._stream.queue.handle)
+                cu.cuGraphExecDestroy(self._executable)

@@ -1,0 +1,75 @@
+"""Loading a kernel, and launching it with arguments that were packed once."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from pycudnn.errors import CudaError
+from pycudnn.runtime.compiler import compile_cubin
+from pycudnn.runtime.device import Device
+from pycudnn.runtime.driver import cu
+
+
+class Kernel(NamedTuple):
+    """An `extern "C"` function in a self-contained source text."""
+
+    source: str
+    name: str
+
+
+@cache
+def _module(source: str, device: Device) -> Any:
+    cubin = compile_cubin(source, device.architecture)
+    try:
+        if _is_whole(cubin):
+            return cu.cuModuleLoadData(cubin)
+    except CudaError:
+        pass  # a damaged file in the cache, or else the same error comes again below
+    return cu.cuModuleLoadData(compile_cubin(source, device.architecture, fresh=True))
+
+
+def _is_whole(cubin: bytes) -> bool:
+    """Whether both ELF header tables lie within the bytes. The driver is given no length to check."""
+    if len(cubin) < 64 or not cubin.startswith(b"\x7fELF"):
+        return False
+    programs, sections, program_size, program_count, section_size, section_count = struct.unpack_from(
+        "<QQ6xHHHH", cubin, 32
+    )
+    return max(programs + program_size * program_count, sections + section_size * section_count) <= len(cubin)
+
+
+@cache
+def _function(kernel: Kernel, device: Device) -> Any:
+    return cu.cuModuleGetFunction(_module(kernel.source, device), kernel.name.encode())
+
+
+class Launch:
+    """A kernel with its grid and arguments. Call it with a CUDA stream.
+
+    Where the device allows, the kernel starts while the one before it is still running, which hides most
+    of the gap between them. So it must call `wait_for_inputs()` before it touches memory.
+    """
+
+    __slots__ = ("_arguments", "_config", "_function", "_pointers", "_table")
+
+    def __init__(
+        self, kernel: Kernel, device: Device, grid: tuple[int, int], threads: int, arguments: Sequence[bytes]
+    ) -> None:
+        self._function = _function(kernel, device)
+        self._arguments = [ctypes.create_string_buffer(argument) for argument in arguments]
+        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._arguments))
+        self._table = ctypes.addressof(self._pointers)
+        self._config = config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        if device.overlaps_launches:
+            overlap = cu.CUlaunchAttribute()
+            overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+
+    def __call__(self, stream: Any) -> None:
+        self._config.hStream = stream
+        cu.cuLaunchKernelEx(self._config, self._function, self._table, 0)

@@ -1,0 +1,193 @@
+"""Streams, with the buffers that all operators on one stream share, and each thread's current one."""
+
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pycudnn.errors import CaptureError
+from pycudnn.runtime.device import Device, device
+from pycudnn.runtime.driver import cu
+from pycudnn.runtime.memory import Allocation, pool_counter
+from pycudnn.runtime.queue import Queue, thread
+
+#: One launch, ready to be sent to the CUDA stream that it is given.
+Step = Callable[[Any], None]
+
+#: How many counters a stream has for kernels whose last block finishes the job (`is_last` in common.cuh).
+TICKETS = 1024
+
+
+class Stream:
+    """A CUDA stream on the current device, with a workspace of its own.
+
+    Inside `with stream:` this thread's operators run on it. Its work starts after what the thread sent
+    before the block, and the thread's later work starts after the block's. The host never waits.
+    """
+
+    _numbers = itertools.count(1)
+
+    def __init__(self) -> None:
+        self._open(Queue(current_stream().device), next(self._numbers))
+
+    @classmethod
+    def _default(cls, device: Device) -> Self:
+        stream = cls.__new__(cls)
+        stream._open(Queue(device, default=True), 0)
+        return stream
+
+    def _open(self, queue: Queue, number: int) -> None:
+        self.queue = queue
+        self.device = queue.device
+        self.number = number
+        #: Held while an operator's steps are sent, since they talk to each other through the buffers below.
+        self.lock = threading.RLock()
+        #: Prepared operator calls. They hold addresses within the buffers, so they go when a buffer moves.
+        self.calls: dict[Hashable, list[Step]] = {}
+        #: "workspace" is for cuDNN and cuBLASLt; "scratch" for partial sums and repacked operands.
+        self.buffers = {"workspace": Allocation(0, queue), "scratch": Allocation(0, queue)}
+        self.tickets = Allocation(4 * TICKETS, queue)
+        cu.cuMemsetD32Async(self.tickets.address, 0, TICKETS, queue.handle)
+        self.random_state = Allocation(16, queue)
+        self.random_epoch = -1
+        self._outer: dict[int, list[Stream]] = {}
+
+    def reserve(self, name: str, size: int) -> int:
+        """The address of a shared buffer, grown to at least `size` bytes."""
+        if size > self.buffers[name].size:
+            self.release(name)
+            self.buffers[name] = Allocation(size, self.queue)
+        return self.buffers[name].address
+
+    def release(self, name: str) -> None:
+        self.calls.clear()
+        self.buffers[name] = Allocation(0, self.queue)
+
+    def write(self, address: int, data: bytes) -> None:
+        """Copy a few bytes to the device, in stream order and outside any capture, without waiting."""
+        cu.cuMemcpyHtoDAsync(address, data, len(data), self.queue.handle)
+
+    def synchronize(self) -> None:
+        """Wait for the stream, then raise if one of the device's kernels has met a bad index."""
+        refuse_in_capture("waiting for the GPU or reading a Tensor from the host")
+        cu.cuStreamSynchronize(self.queue.handle)
+        self.device.faults.check()
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, int(self.queue.handle)
+
+    def __enter__(self) -> Self:
+        refuse_in_capture("changing stream")
+        outer = current_stream()
+        _switch(outer, self)
+        self._outer.setdefault(threading.get_ident(), []).append(outer)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        outers = self._outer[threading.get_ident()]
+        _switch(self, outers.pop())
+        if not outers:
+            del self._outer[threading.get_ident()]
+
+
+def _switch(old: Stream, new: Stream) -> None:
+    if old.device is new.device:
+        new.queue.wait_for(old.queue.handle)
+    _activate(new)
+
+
+def _activate(stream: Stream) -> None:
+    cu.cuCtxSetCurrent(stream.device.context)
+    thread.stream = stream
+
+
+_defaults: dict[int, Stream] = {}
+_defaults_lock = threading.Lock()
+
+
+def set_device(index: int) -> None:
+    """Choose this thread's GPU, and go to its default stream. A thread starts on device 0."""
+    chosen = device(index)
+    with _defaults_lock:
+        if index not in _defaults:
+            with chosen.current():
+                _defaults[index] = Stream._default(chosen)
+    _activate(_defaults[index])
+
+
+def get_device() -> int:
+    """The index of this thread's GPU."""
+    return current_stream().device.index
+
+
+def device_name() -> str:
+    """The name of this thread's GPU."""
+    return current_stream().device.name
+
+
+def current_stream() -> Stream:
+    if thread.stream is None:
+        set_device(0)
+    return thread.stream  # type: ignore[return-value]
+
+
+@contextmanager
+def on_device(index: int) -> Iterator[Stream]:
+    """The current stream if it is on that device; otherwise that device's default stream, for a block."""
+    outer = current_stream()
+    if outer.device.index != index:
+        set_device(index)
+    try:
+        yield current_stream()
+    finally:
+        if thread.stream is not outer:
+            _activate(outer)
+
+
+def refuse_in_capture(action: str) -> None:
+    if thread.recording is not None:
+        raise CaptureError(
+            f"{action} is not possible inside nn.capture, since a CUDA graph cannot replay it. "
+            "Do it outside the captured function, which can return Tensors."
+        )
+
+
+def synchronize() -> None:
+    """Wait for this thread's stream, then raise if a kernel has met a bad index. Nothing if it has none."""
+    if thread.stream is not None:
+        thread.stream.synchronize()
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """Bytes on the current device."""
+
+    #: In Tensors, workspaces and captured graphs' buffers.
+    used: int
+    #: The largest `used` since the last reset.
+    peak: int
+    #: Taken from the driver: `used`, and what the pool keeps for later.
+    reserved: int
+    #: The current stream's workspace, which is part of `used`.
+    workspace: int
+
+
+def memory_stats(reset_peak: bool = False) -> MemoryStats:
+    """What pycudnn holds on the current device. `reset_peak` starts a new peak after this reading."""
+    stream = current_stream()
+    used = pool_counter(stream.queue, "USED_MEM_CURRENT")
+    peak = pool_counter(stream.queue, "USED_MEM_HIGH", reset_peak)
+    reserved = pool_counter(stream.queue, "RESERVED_MEM_CURRENT")
+    return MemoryStats(used, max(used, peak), reserved, stream.buffers["workspace"].size)
+
+
+def trim_memory() -> None:
+    """Give the pool's free memory and the current stream's workspace back, for PyTorch or others to use."""
+    stream = current_stream()
+    with stream.lock:
+        for name in stream.buffers:
+            stream.release(name)
+    stream.synchronize()
+    cu.cuMemPoolTrimTo(stream.device.pool, 0)

@@ -1,0 +1,62 @@
+"""Process-wide switches: `pycudnn.config` and `pycudnn.configure`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from numbers import Integral
+from typing import Any
+
+
+@dataclass
+class Config:
+    """How algorithms are chosen. A change takes effect at the next call."""
+
+    #: Time cuDNN's candidates for each new problem, rather than trust its heuristics.
+    benchmark: bool = True
+    #: Take the fastest algorithm whatever workspace it needs.
+    fastest: bool = False
+    #: Use only engines that repeat to the bit, and choose none by timing.
+    deterministic: bool = False
+    #: Let float32 convolutions and matrix products round their inputs to TF32.
+    allow_tf32: bool = False
+    #: The most bytes of workspace that an algorithm may ask for; None for no limit.
+    workspace_limit: int | None = 1 << 30
+    #: Log each choice to the "pycudnn" logger.
+    verbose: bool = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        names = [field.name for field in fields(self)]
+        if name not in names:
+            raise ValueError(f"there is no setting {name!r}; the settings are {', '.join(names)}")
+        if name == "workspace_limit":
+            check_workspace_limit(value)
+        elif value not in (True, False):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
+        vars(self)[name] = value
+        vars(self)["_key"] = repr([getattr(self, other) for other in names])
+
+    @property
+    def key(self) -> str:
+        """A value that differs whenever a setting does, and is quick to hash."""
+        return self.__dict__["_key"]
+
+
+def check_workspace_limit(limit: object) -> None:
+    if limit is not None and not (isinstance(limit, Integral) and int(limit) >= 0):
+        raise ValueError(f"workspace_limit must be a whole number of bytes, or None; got {limit!r}")
+
+
+config = Config()
+
+
+@contextmanager
+def configure(**settings: Any) -> Iterator[Config]:
+    """Change `pycudnn.config` for a `with` block, in every thread."""
+    before = asdict(config)
+    try:
+        for name, value in settings.items():
+            setattr(config, name, value)
+        yield config
+    finally:
+        for name in before.keys() & settings.keys():
+            setattr(config, name, before[name])

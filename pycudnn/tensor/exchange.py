@@ -1,0 +1,93 @@
+"""DLPack and the CUDA array interface, both ways, with no copy and with the two streams put in order."""
+
+from typing import Any, TypeVar
+
+from pycudnn import dtypes, layout
+from pycudnn.array import DeviceArray
+from pycudnn.runtime.driver import cu
+from pycudnn.runtime.libraries import package
+from pycudnn.runtime.memory import Memory
+from pycudnn.runtime.queue import LEGACY_STREAM, order
+from pycudnn.runtime.stream import current_stream, on_device, refuse_in_capture
+
+Array = TypeVar("Array", bound=DeviceArray)
+
+DLPACK_CUDA = 2
+_DLPACK_MANAGED = 13
+_NO_ORDERING = -1
+_SHARING = "sharing a Tensor with another library"
+
+
+def is_foreign(source: Any) -> bool:
+    """Whether `source` is another library's array in device memory."""
+    if hasattr(source, "__dlpack_device__"):
+        return source.__dlpack_device__()[0] in (DLPACK_CUDA, _DLPACK_MANAGED)
+    return hasattr(source, "__cuda_array_interface__")
+
+
+def wrap(cls: type[Array], source: Any) -> Array:
+    """An array on `source`'s memory, which it keeps alive."""
+    refuse_in_capture(_SHARING)
+    handle = int(current_stream().queue.handle)
+    if hasattr(source, "__dlpack_device__"):
+        view = package("cuda.core.utils").StridedMemoryView.from_dlpack(source, handle)
+        memory = Memory(view.ptr, view.device_id, view, not view.readonly)
+        shape, steps, dtype = tuple(view.shape), view.strides, dtypes.supported(view.dtype)
+    else:
+        interface = source.__cuda_array_interface__
+        if interface.get("mask") is not None:
+            raise TypeError("a masked array cannot become a Tensor")
+        address, readonly = interface["data"]
+        memory = Memory(address, _device_of(address), source, not readonly)
+        shape, steps, dtype = tuple(interface["shape"]), None, dtypes.supported(interface["typestr"])
+        if (strides := interface.get("strides")) is not None:
+            if any(stride % dtype.itemsize for stride in strides):
+                raise ValueError(f"strides {strides} are not whole numbers of {dtype} elements")
+            steps = [stride // dtype.itemsize for stride in strides]
+        # Producers that name no stream, as PyTorch does not, mostly work on the default one.
+        order(interface.get("stream") or LEGACY_STREAM, handle)
+    if memory.address % dtype.itemsize:
+        raise ValueError(f"the address {memory.address:#x} is not a multiple of the size of a {dtype}")
+    return cls(memory, memory.address, shape, layout.packed(shape) if steps is None else tuple(steps), dtype)
+
+
+def _device_of(address: int) -> int:
+    if not address:
+        return current_stream().device.index
+    return cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+
+
+def to_dlpack(array: DeviceArray, consumer: int | None, max_version: tuple[int, int] | None) -> Any:
+    refuse_in_capture(_SHARING)
+    if any(step < 0 and size > 1 for size, step in zip(array.shape, array._steps)):
+        raise BufferError("most DLPack consumers cannot take negative strides; export a copy() of this Tensor")
+    with on_device(array.device) as stream:
+        if consumer != _NO_ORDERING:
+            order(stream.queue.handle, consumer or LEGACY_STREAM)
+        # An empty array has no address from which the driver could tell its device.
+        owner = array if array.size else DeviceArray._allocate((1,), (1,), array.dtype)
+        low, high = owner._bytes()
+        buffer = package("cuda.core").Buffer.from_handle(low, high - low, owner=owner)
+        view = package("cuda.core.utils").StridedMemoryView.from_buffer(
+            buffer,
+            array.shape,
+            tuple(abs(step) for step in array._steps),
+            dtype=array.dtype,
+            is_readonly=not array._memory.writable,
+        )
+        return view.__dlpack__(max_version=max_version)
+
+
+def cuda_array_interface(array: DeviceArray) -> dict[str, Any]:
+    if array.dtype == dtypes.bfloat16:
+        raise AttributeError("the CUDA array interface has no bfloat16; use DLPack")
+    refuse_in_capture(_SHARING)
+    with on_device(array.device) as stream:
+        return {
+            "version": 3,
+            "shape": array.shape,
+            "strides": tuple(step * array.dtype.itemsize for step in array._steps),
+            "typestr": array.dtype.str,
+            "data": (array._address if array.size else 0, not array._memory.writable),
+            "stream": int(stream.queue.handle),
+        }

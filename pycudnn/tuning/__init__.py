@@ -1,0 +1,1 @@
+"""Choosing cuDNN's algorithms, and remembering the choices."""

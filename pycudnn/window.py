@@ -1,0 +1,39 @@
+"""A sliding window, as convolutions and poolings have."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from pycudnn.layout import Shape
+
+
+class Window(NamedTuple):
+    """Each field has an entry for each spatial axis, in the arrays' order: height before width."""
+
+    size: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    #: Keep a last window that hangs over the padded edge, unless it starts beyond the image.
+    ceil: bool = False
+
+    def output_size(self, image: Shape) -> Shape:
+        return _output_size(self, image)
+
+
+@lru_cache(maxsize=4096)
+def _output_size(window: Window, image: Shape) -> Shape:
+    for name, least in ("size", 1), ("stride", 1), ("padding", 0), ("dilation", 1):
+        if min(getattr(window, name)) < least:
+            raise ValueError(f"a window's {name} must be at least {least}, got {getattr(window, name)}")
+    counts = []
+    for length, size, stride, padding, dilation in zip(image, *window[:4], strict=True):
+        room = length + 2 * padding - dilation * (size - 1) - 1
+        count = (room + (stride - 1 if window.ceil else 0)) // stride + 1
+        counts.append(count - (window.ceil and (count - 1) * stride >= length + padding))
+    if min(counts) < 1:
+        dilated = f" with dilation {window.dilation}" if max(window.dilation) > 1 else ""
+        raise ValueError(
+            f"an image of size {image} with padding {window.padding} is too small "
+            f"for a window of size {window.size}{dilated}"
+        )
+    return tuple(counts)

@@ -1,0 +1,58 @@
+"""One suite for both devices. Without a GPU its GPU half is skipped, and counted."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+
+import nn
+import pycudnn
+
+HAS_GPU = pycudnn.device_count() > 0
+HAS_TOOLKIT = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.core"))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("toolkit") and not HAS_TOOLKIT:
+            item.add_marker(pytest.mark.skip(reason="needs the cu12 or cu13 extra"))
+
+
+class Device:
+    def __init__(self, gpu):
+        self.gpu = gpu
+
+    def put(self, values, dtype=None):
+        """A copy on this device of an array, or of each one in a list."""
+        if isinstance(values, list):
+            return [self.put(item, dtype) for item in values]
+        return pycudnn.asarray(values, dtype) if self.gpu else np.array(values, dtype)
+
+    def move(self, module, dtype=None):
+        if dtype is not None:
+            getattr(module, {"float64": "double", "float32": "float", "float16": "half"}.get(dtype, dtype))()
+        return module.cuda() if self.gpu else module
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    return Device(request.param == "gpu")
+
+
+@pytest.fixture
+def gpu():
+    return Device(True)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    nn.manualSeed(0)
+    yield
+    pycudnn.synchronize()  # a kernel's report of a bad index fails the test that caused it

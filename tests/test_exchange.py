@@ -1,0 +1,96 @@
+"""DLPack and the CUDA array interface, with PyTorch on the other side."""
+
+import gc
+
+import pytest
+
+import nn
+import pycudnn
+from helpers import close
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    return torch
+
+
+class OnlyInterface:
+    def __init__(self, source, **changes):
+        self.source, self.__cuda_array_interface__ = source, source.__cuda_array_interface__ | changes
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16", "int64", "uint8", "bool"])
+def test_dlpack_shares_memory_both_ways(dtype, torch):
+    theirs = torch.zeros(4, 6, dtype=getattr(torch, dtype), device="cuda")
+    ours = pycudnn.asarray(theirs[1:, ::2].T)
+    ours[0] = 1
+    assert (ours.shape, ours.dtype) == ((3, 3), dtype) and theirs[:, 0].tolist() == [0, 1, 1, 1]
+    ours = pycudnn.zeros((4, 6), dtype)
+    theirs = torch.from_dlpack(ours[1:, ::2].T)
+    theirs[0] = 1
+    assert theirs.dtype == getattr(torch, dtype) and ours[:, 0].tolist() == [0, 1, 1, 1]
+
+
+def test_the_cuda_array_interface_shares_memory_both_ways(torch):
+    theirs = torch.zeros(4, 6, device="cuda")
+    pycudnn.asarray(OnlyInterface(theirs[:, 1::2]))[...] = 2
+    assert theirs[0].tolist() == [0, 2] * 3
+    ours = pycudnn.zeros((4, 6))
+    torch.as_tensor(OnlyInterface(ours[:, 1::2]), device="cuda").fill_(2)
+    assert ours[0].tolist() == [0, 2] * 3
+
+
+def test_each_side_keeps_the_others_memory_alive(torch):
+    theirs, ours = torch.from_dlpack(pycudnn.full(1000, 3)), pycudnn.asarray(torch.full((1000,), 4.0, device="cuda"))
+    gc.collect()
+    litter = [(pycudnn.zeros(1000), torch.zeros(1000, device="cuda")) for _ in range(8)]
+    assert (theirs.sum().item(), float(ours.sum()), len(litter)) == (3000, 4000, 8)
+    used = pycudnn.memory_stats().used
+    del theirs
+    assert pycudnn.memory_stats().used < used
+
+
+@pytest.mark.parametrize("protocol", ["dlpack", "interface"])
+def test_we_wait_for_the_producers_stream(protocol, torch):
+    side, theirs = torch.cuda.Stream(), torch.zeros(8, device="cuda")
+    float(pycudnn.asarray(theirs).sum())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        theirs.fill_(1)
+        ours = pycudnn.asarray(theirs if protocol == "dlpack" else OnlyInterface(theirs, stream=side.cuda_stream))
+    assert float(ours.sum()) == 8
+
+
+def test_the_consumer_waits_for_our_stream(torch):
+    ours, side = pycudnn.zeros(8), torch.cuda.Stream()
+    ours += 0
+    torch.from_dlpack(ours).sum().item()
+    torch.cuda._sleep(200_000_000)  # on the default stream, which is ours too
+    ours += 1
+    with torch.cuda.stream(side):
+        assert torch.from_dlpack(ours).sum().item() == 8
+
+
+def test_a_layer_takes_pytorchs_tensor(torch):
+    layer, x = nn.SpatialConvolution(3, 4, 3, 3), torch.randn(2, 3, 5, 5)
+    want = layer.forward(x.numpy())
+    close(torch.from_dlpack(layer.cuda().forward(pycudnn.asarray(x.cuda()))).cpu().numpy(), want, 1e-5)
+    close(pycudnn.asarray(x), x.numpy())
+
+
+def test_edges(torch):
+    assert torch.from_dlpack(pycudnn.zeros((0, 3))).shape == (0, 3)
+    assert torch.from_dlpack(pycudnn.ones(4).sum()).item() == 4
+    assert pycudnn.asarray(torch.zeros(0, 2, device="cuda")).shape == (0, 2)
+    with pytest.raises(BufferError, match="negative strides"):
+        pycudnn.ones(4)[::-1].__dlpack__()
+    source = pycudnn.ones(4)
+    frozen = pycudnn.asarray(OnlyInterface(source, data=(source.__cuda_array_interface__["data"][0], True)))
+    with pytest.raises(ValueError, match="read-only"):
+        frozen += 1
+    assert nn.ReLU(True).cuda().forward(frozen) is not frozen
