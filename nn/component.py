@@ -19,7 +19,7 @@ EMPTY = np.empty(0, np.float32)
 
 _TYPE_METHODS = {dtypes.float64: "double", dtypes.float32: "float", dtypes.float16: "half", dtypes.bfloat16: "bfloat16"}
 #: Attributes that are worked out again when needed, and so are neither copied nor converted.
-_TRANSIENT = frozenset({"output", "gradInput", "_buffers", "_flat", "_spare"})
+_TRANSIENT = frozenset({"output", "gradInput", "_buffers", "_flat", "_spare", "_protected"})
 
 
 class Component:

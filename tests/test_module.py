@@ -115,12 +115,13 @@ def test_in_place_layers_spare_what_backward_needs(device, rng):
     close(*(passes(device.move(net), x, dy) for net in nets))
 
 
-def test_branches_do_not_disturb_a_shared_gradient(device, rng):
+@pytest.mark.parametrize("shortcut", [[], [nn.Identity]])
+def test_in_place_branches_equal_plain_ones(shortcut, device, rng):
     x, dy = device.put([normal(rng, 3, 4), normal(rng, 3, 4)])
     results = []
     for on in False, True:
         nn.manualSeed(1)
-        arms = [sequential(nn.Linear(4, 4), nn.LeakyReLU(0.3, on)) for _ in range(3)]
+        arms = [make() for make in shortcut] + [sequential(nn.Linear(4, 4), nn.LeakyReLU(0.3, on)) for _ in range(3)]
         results.append(passes(device.move(sequential(branches(*arms), nn.CAddTable(on), nn.ReLU(on))), x, dy))
     close(*results)
 

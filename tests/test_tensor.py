@@ -51,7 +51,7 @@ a[:, None] @ a.transpose(0, 2, 1); a[0, :, :0] @ a[0, :0]; a[0] @ b.astype(np.fl
 np.concatenate([a, a[:, :1] > 0], 1); np.stack([b, b * 2], 1); np.zeros_like(a.T); np.ones_like(a, np.int32)
 np.full_like(b, 3)
 assigned(a, np.s_[:, 1], b); assigned(a, np.s_[..., ::2], 7); assigned(a, 0, np.arange(5))
-assigned(b, ..., [[1, 2, 3, 4, 5]])
+assigned(b, ..., np.ones((1, 5)))
 assigned(a, np.s_[1:], a[:-1]); assigned(b, ..., b[::-1]); added(a, np.s_[:, 1:], a[:, :-1]); added(a, ..., a[0])
 added(a, 1, 2)
 np.add(a, b, out=a); copy.deepcopy(a.T); pickle.loads(pickle.dumps(a.T))

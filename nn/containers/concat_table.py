@@ -1,15 +1,20 @@
 """ConcatTable."""
 
-from nn.arrays import Tree, describe
+from nn.arrays import ARRAY_TYPES, Tree, describe
 from nn.component import EMPTY
 from nn.containers.container import Composite, Pass, forward
+from nn.layers.inplace import branched
 from nn.layers.table import add_into
+from nn.moving import contents
 
 
 class ConcatTable(Composite):
     """Gives the same input to each module, and returns the list of their outputs."""
 
     def _forward(self, input: Tree) -> Tree:
+        for array in contents(input):
+            if isinstance(array, ARRAY_TYPES):
+                branched.add(array)
         return [self._run(position, forward, input) for position in range(len(self.modules))]
 
     def _backward(self, input: Tree, gradOutput: Tree, run: Pass) -> Tree:

@@ -6,7 +6,7 @@ import numpy as np
 
 from nn.arguments import real
 from nn.arrays import Array, operators
-from nn.layers.inplace import InPlace, protected
+from nn.layers.inplace import InPlace
 from pycudnn import dtypes
 from pycudnn.dtypes import DType
 
@@ -28,8 +28,8 @@ class Pointwise(InPlace):
     def updateOutput(self, input: Array) -> Array:
         self._accept(input)
         output = self._output_for(input, self._output_type(input))
-        if self._from_output and output is not self.output:
-            protected.add(output)
+        if self._from_output or output is input:
+            self._protect(output)
         operators(input).pointwise(output, self._value, input, *self._constants())
         self.output = output
         return output

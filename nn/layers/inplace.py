@@ -1,7 +1,9 @@
 """When a layer that was asked to work in place really may."""
 
+import weakref
+
 from nn.arguments import flag
-from nn.arrays import Array, is_writable
+from nn.arrays import Array, is_writable, owner
 from nn.fields import Marks
 from nn.module import Module
 from nn.watch import Use, note
@@ -9,6 +11,8 @@ from pycudnn.dtypes import DType
 
 #: Outputs that their own layer's backward pass reads, so that no later layer may overwrite them.
 protected = Marks()
+#: Inputs of several branches. One branch may hand it on as it is, while another needs it going backward.
+branched = Marks()
 
 
 class InPlace(Module):
@@ -20,6 +24,7 @@ class InPlace(Module):
 
     inplace = False
     _spare: Array = None
+    _protected: weakref.ref[Array] | None = None
 
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = flag("inplace", inplace)
@@ -27,8 +32,17 @@ class InPlace(Module):
     def _overwrites(self) -> bool:
         return self.inplace
 
+    def _protect(self, output: Array) -> None:
+        if not self._protects(output):
+            protected.add(output)
+            self._protected = weakref.ref(owner(output))
+
+    def _protects(self, array: Array) -> bool:
+        return self._protected is not None and self._protected() is owner(array)
+
     def _output_for(self, input: Array, dtype: DType, *others: Array) -> Array:
-        if self._overwrites() and input.dtype == dtype and is_writable(input) and input not in protected:
+        possible = self._overwrites() and input.dtype == dtype and is_writable(input)
+        if possible and (self._protects(input) or input not in protected):
             note(self, Use.FORWARD)
             return input
         return self._buffer("output", input.shape, dtype, input, *others)

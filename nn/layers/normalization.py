@@ -39,21 +39,18 @@ class BatchNorm(Batched):
     def _sample_axes(self) -> tuple[int | str, ...]:
         return self.nOutput, *self._spatial_axes
 
-    def _uses_batch(self) -> bool:
-        return self.train or self.running_mean is None or self.running_var is None
+    def _uses_batch(self, x: Array) -> bool:
+        return (self.train and x.shape[0] > 1) or self.running_mean is None or self.running_var is None
 
     def _checked(self, input: Array) -> Array:
         x = self._batch(input)
-        if self._uses_batch() and (x is not input or x.size == self.nOutput):
-            raise self._error(
-                f"training needs a batch with more than one value for each channel, got shape {input.shape}; "
-                "call evaluate() for a single sample"
-            )
+        if self.train and x is not input:
+            raise self._error(f"training needs a batch axis, got shape {input.shape}; call evaluate() for one sample")
         return x
 
     def updateOutput(self, input: Array) -> Array:
         x, ops = self._checked(input), operators(input)
-        if self._uses_batch():
+        if self._uses_batch(x):
             precise = dtypes.accumulator(x.dtype)
             mean, variance = (self._buffer(name, (self.nOutput,), precise) for name in ("mean", "variance"))
             ops.batch_norm_statistics(mean, variance, self.running_mean, self.running_var, x, self.momentum)
@@ -72,7 +69,7 @@ class BatchNorm(Batched):
             gradOutput = gradOutput[None]
         self._accept_gradient(gradOutput, x.shape)
         mean, variance = self.running_mean, self.running_var
-        if training := self._uses_batch():
+        if training := self._uses_batch(x):
             self._saved("output", x.shape)
             mean, variance = (self._saved(name, (self.nOutput,)) for name in ("mean", "variance"))
         dx = None
@@ -103,7 +100,8 @@ class BatchNormalization(BatchNorm):
     """y = (x - mean) / √(variance + eps) * weight + bias, for each of the nOutput columns of (N, nOutput).
 
     Training uses the batch's statistics, and moves `running_mean` and `running_var` (unbiased) toward them
-    by `momentum`. Evaluation uses the running ones, and gives a single sample a batch axis.
+    by `momentum`. Evaluation uses the running ones, and gives a single sample a batch axis. As in Torch7, a
+    batch of one is treated as in evaluation, even in training.
     """
 
 
