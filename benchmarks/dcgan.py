@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 #: bfloat16 against float32. The generator's gradient also depends on the discriminator's update, where Adam's
 #: first step gives the full size to gradients whose very sign is rounding noise.
-_TOLERANCES = Outcome(0.02, 0.1, 0.25)  # type: ignore[arg-type]
+_TOLERANCES = (0.02, 0.1, 0.25)
 
 
 def nets() -> tuple[nn.Module, nn.Module]:
@@ -64,8 +64,9 @@ def _reference() -> tuple[Outcome, float]:
 
 
 def _verify(who: str, outcome: Outcome) -> None:
-    for name, got, want, tolerance in zip(Outcome._fields, outcome, _reference()[0], _TOLERANCES):
-        check(f"{who}: {name}", got, want, float(tolerance))
+    parts: Any = zip(Outcome._fields, outcome, _reference()[0], _TOLERANCES)
+    errors = [f"{name} {check(f'{who}: {name}', *rest):.2g}" for name, *rest in parts]
+    print(f"{who}, error against float32: {', '.join(errors)}")
 
 
 def _ours(wrap: Callable[[Any], Any]) -> Result:

@@ -37,7 +37,9 @@ def time_us(step: Callable[[], object], wait: Callable[[], object], steps: int =
     return statistics.median(times[1:])  # the first round warms up
 
 
-def check(what: str, got: np.ndarray, want: np.ndarray, tolerance: float) -> None:
+def check(what: str, got: np.ndarray, want: np.ndarray, tolerance: float) -> float:
+    """The error, as a share of the reference's norm."""
     error = np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(want)
     if not error <= tolerance:  # written so that a NaN fails
         raise WrongResult(f"{what} is off by {error:.3g} of its norm; the tolerance is {tolerance}")
+    return float(error)

@@ -104,10 +104,10 @@ def cache():
 
 @pytest.mark.gpu
 class TestAlgorithms:
-    @pytest.mark.parametrize("benchmark", [False, True])
-    def test_each_problem_is_searched_once(self, benchmark, cache, gpu, rng):
+    @pytest.mark.parametrize("timed", [False, True])
+    def test_each_problem_is_searched_once(self, timed, cache, gpu, rng):
         layer, operands, want = case(nn.SpatialConvolution, gpu, rng, "float16")
-        with pycudnn.configure(benchmark=benchmark):
+        with pycudnn.configure(benchmark=timed):
             layer.createIODescriptors(operands[0])
             entries = cache.entries()
             close(passes(layer.clone(), *operands), want, 3e-3)
@@ -115,7 +115,7 @@ class TestAlgorithms:
         assert {entry.problem.operation for entry in entries} == {"forward", "backward_data", "backward_filter"}
         for entry in entries:
             times = [candidate.time_us for candidate in entry.candidates if candidate.time_us is not None]
-            assert entry.timed == benchmark == bool(times) and times == sorted(times)
+            assert entry.timed == timed == bool(times) and times == sorted(times)
 
     @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("float32", 1e-5), ("bfloat16", 2e-2)])
     def test_every_candidate_can_be_pinned_and_is_right(self, dtype, tolerance, cache, gpu, rng):

@@ -28,6 +28,7 @@ from pycudnn.window import Window
 
 pytestmark = pytest.mark.toolkit
 
+#: `describe_device` under cuDNN 9.19, plus memoryBusWidth and oversizedSharedMemoryPerBlock for later versions.
 H100 = (DATA / "h100.json").read_text()
 WINDOW = Window((3, 3), (2, 2), (1, 1), (1, 1))
 
