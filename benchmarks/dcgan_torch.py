@@ -25,7 +25,10 @@ class _Trainer:
         # The last forward pass is through weights that need no gradient.
         self.frozen = {name: parameter.detach() for name, parameter in self.netD.named_parameters()}
         wrap = torch.compile if compiled else lambda function: function
-        self.generate, self.judge, self.judge_frozen = wrap(self.netG), wrap(self._judge), wrap(self._judge_frozen)
+        # Inductor expects the wrong layout for the gradient of a convolution on 1x1 images, and stops. So the
+        # first layer stays outside, which leaves it the same cuDNN calls.
+        self.project, self.generate = self.netG[0], wrap(self.netG[1:])
+        self.judge, self.judge_frozen = wrap(self._judge), wrap(self._judge_frozen)
         if not compiled:
             self.judge_frozen = self.judge  # eager autograd leaves out by itself what `inputs` does not ask for
 
@@ -37,7 +40,7 @@ class _Trainer:
 
     def step(self, real: Any, noise: Any, ones: Any, zeros: Any) -> tuple[Any, Any]:
         with _autocast():
-            fake = self.generate(noise)
+            fake = self.generate(self.project(noise))
         self.adamD.zero_grad()
         lossD = 0
         for images, labels in (real, ones), (fake.detach(), zeros):
@@ -71,7 +74,8 @@ def measure(
     before = torch.cuda.memory_allocated()
     trainer = _Trainer(nets, compiled="compiled" in peer, capturable="graph" in peer)
     images = torch.from_numpy(real).cuda().contiguous(memory_format=torch.channels_last)
-    z, ones = torch.from_numpy(noise).cuda(), torch.ones(len(real), device="cuda")
+    z = torch.from_numpy(noise).cuda().view(len(noise), 1, 1, -1).permute(0, 3, 1, 2)  # channels-last strides
+    ones = torch.ones(len(real), device="cuda")
     zeros = torch.zeros_like(ones)
 
     def step() -> None:

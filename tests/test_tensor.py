@@ -157,3 +157,13 @@ def test_a_stream_is_ordered_with_the_one_around_it():
         with pycudnn.Stream():
             t += 1
     assert float(t.min()) == float(t.max()) == 40
+
+
+def test_a_stream_and_its_tensors_can_be_collected_together():
+    for _ in range(3):
+        with pycudnn.Stream() as stream:
+            cycle = [stream, pycudnn.ones(100)]
+        cycle.append(cycle)
+        del stream, cycle
+        gc.collect()
+    assert float(pycudnn.ones(3).sum()) == 3

@@ -50,7 +50,7 @@ class Graph(Recording):
     def __init__(self) -> None:
         super().__init__()
         self._stream = current_stream()
-        self._queue = Queue(self._stream.device)
+        self._queue = Queue(self._stream.device, "capture")
         self._held: dict[int, object] = {}
 
     def enlist(self, stream: Stream, steps: list[Step], used: Iterable[Memory]) -> Any:

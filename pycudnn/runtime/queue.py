@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 import threading
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from pycudnn.errors import CudaError
 from pycudnn.runtime.device import Device
 from pycudnn.runtime.driver import cu
 
 if TYPE_CHECKING:
     from pycudnn.runtime.graph import Recording
     from pycudnn.runtime.stream import Stream
+
+Purpose = Literal["default", "work", "capture"]
 
 #: The handle of CUDA's default stream, to the driver, DLPack and the CUDA array interface alike.
 LEGACY_STREAM = 1
@@ -22,19 +21,25 @@ _EVENT_WITHOUT_TIMING = 2
 
 
 class Queue:
-    """A CUDA stream and nothing else, so that allocations can refer to it without making a cycle."""
+    """A CUDA stream and nothing else, so that allocations can refer to it without making a cycle.
 
-    _owned = False
+    The stream is never destroyed, only kept for the next Queue. The garbage collector finalises objects in
+    any order, so an allocation may be freed on it after the Queue has gone.
+    """
 
-    def __init__(self, device: Device, default: bool = False) -> None:
+    _idle: ClassVar[dict[tuple[int, Purpose], list[Any]]] = {}
+
+    def __init__(self, device: Device, purpose: Purpose = "work") -> None:
         self.device = device
-        self.handle = cu.CUstream(LEGACY_STREAM) if default else cu.cuStreamCreate(_NON_BLOCKING)
-        self._owned = not default
+        self._home = self._idle.setdefault((device.index, purpose), [])
+        try:
+            self.handle = self._home.pop()
+        except IndexError:
+            self.handle = cu.CUstream(LEGACY_STREAM) if purpose == "default" else cu.cuStreamCreate(_NON_BLOCKING)
 
-    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
-        if self._owned and not finalizing():
-            with suppress(CudaError):
-                cu.cuStreamDestroy(self.handle)
+    def __del__(self) -> None:
+        if hasattr(self, "handle"):
+            self._home.append(self.handle)
 
     def wait_for(self, other: Any) -> None:
         order(other, self.handle)

@@ -35,7 +35,7 @@ class Stream:
     @classmethod
     def _default(cls, device: Device) -> Self:
         stream = cls.__new__(cls)
-        stream._open(Queue(device, default=True), 0)
+        stream._open(Queue(device, "default"), 0)
         return stream
 
     def _open(self, queue: Queue, number: int) -> None:

@@ -1,6 +1,9 @@
 """DLPack and the CUDA array interface, both ways, with no copy and with the two streams put in order."""
 
+import ctypes
 from typing import Any, TypeVar
+
+import numpy as np
 
 from pycudnn import dtypes, layout
 from pycudnn.array import DeviceArray
@@ -14,6 +17,9 @@ Array = TypeVar("Array", bound=DeviceArray)
 
 DLPACK_CUDA = 2
 _DLPACK_MANAGED = 13
+_DLPACK_BFLOAT = 4
+_VERSIONED_HEADER_BYTES = 32  # before the DLTensor in a DLManagedTensorVersioned
+_TYPE_CODE_OFFSET = 20  # within a DLTensor
 _NO_ORDERING = -1
 _SHARING = "sharing a Tensor with another library"
 
@@ -72,10 +78,22 @@ def to_dlpack(array: DeviceArray, consumer: int | None, max_version: tuple[int, 
             buffer,
             array.shape,
             tuple(abs(step) for step in array._steps),
-            dtype=array.dtype,
+            dtype=np.dtype(np.uint16) if array.dtype == dtypes.bfloat16 else array.dtype,
             is_readonly=not array._memory.writable,
         )
-        return view.__dlpack__(max_version=max_version)
+        capsule = view.__dlpack__(max_version=max_version)
+    if array.dtype == dtypes.bfloat16:
+        _label_as_bfloat16(capsule)
+    return capsule
+
+
+def _label_as_bfloat16(capsule: Any) -> None:
+    """cuda.core reads bfloat16 but cannot export it, so it goes out as uint16 with its type code rewritten."""
+    api = ctypes.pythonapi
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", api))
+    tensor = pointer_of(capsule, name) + (_VERSIONED_HEADER_BYTES if name == b"dltensor_versioned" else 0)
+    ctypes.c_uint8.from_address(tensor + _TYPE_CODE_OFFSET).value = _DLPACK_BFLOAT
 
 
 def cuda_array_interface(array: DeviceArray) -> dict[str, Any]:
