@@ -9,14 +9,17 @@ from nn.criteria.classification import ClassNLLCriterion, CrossEntropyCriterion
 from nn.criteria.criterion import Criterion
 from nn.criteria.elementwise import BCECriterion, MSECriterion
 from nn.layers.activation import LeakyReLU, ReLU, Sigmoid, Tanh
+from nn.layers.columns import Col2Im, Im2Col
 from nn.layers.convolution import SpatialConvolution, SpatialDilatedConvolution, SpatialFullConvolution
 from nn.layers.dropout import Dropout
+from nn.layers.gabor import GaborOrientationFilter, SpatialGaborConvolution, gaborFilterBank
 from nn.layers.linear import Linear
 from nn.layers.normalization import BatchNormalization, SpatialBatchNormalization
-from nn.layers.pooling import SpatialAveragePooling, SpatialMaxPooling
+from nn.layers.pooling import SpatialAveragePooling, SpatialMaxPooling, SpatialMaxPoolingNHWC
 from nn.layers.shape import Identity, View
 from nn.layers.softmax import LogSoftMax
 from nn.layers.table import CAddTable
+from nn.layers.warping import DepthFlowProjection, FilterInterpolation, FlowProjection, Interpolation
 from nn.module import Module
 from nn.random import manualSeed, normal, uniform
 from nn.replay import capture
@@ -26,12 +29,19 @@ __all__ = [
     "BatchNormalization",
     "CAddTable",
     "ClassNLLCriterion",
+    "Col2Im",
     "ConcatTable",
     "Container",
     "Criterion",
     "CrossEntropyCriterion",
+    "DepthFlowProjection",
     "Dropout",
+    "FilterInterpolation",
+    "FlowProjection",
+    "GaborOrientationFilter",
     "Identity",
+    "Im2Col",
+    "Interpolation",
     "LeakyReLU",
     "Linear",
     "LogSoftMax",
@@ -45,10 +55,13 @@ __all__ = [
     "SpatialConvolution",
     "SpatialDilatedConvolution",
     "SpatialFullConvolution",
+    "SpatialGaborConvolution",
     "SpatialMaxPooling",
+    "SpatialMaxPoolingNHWC",
     "Tanh",
     "View",
     "capture",
+    "gaborFilterBank",
     "manualSeed",
     "normal",
     "numpy",

@@ -9,6 +9,7 @@ from nn import reference
 from pycudnn import Tensor, layout, ops
 from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
+from pycudnn.ops.source import has_inner_channels
 
 #: A NumPy array or a Tensor. Their shared methods are beyond what a union can say.
 Array = Any
@@ -33,11 +34,11 @@ def device_text(device: Device) -> str:
     return "the CPU" if device is None else f"GPU {device}"
 
 
-def allocate(shape: Shape, dtype: DType, device: Device) -> Array:
-    """An uninitialised array in the layout that the device's operators like best."""
+def allocate(shape: Shape, dtype: DType, device: Device, c_order: bool = False) -> Array:
+    """An uninitialised array in the layout that the device's operators like best, or else in C order."""
     if device is None:
         return np.empty(shape, dtype)
-    return Tensor._allocate(shape, layout.channels_last(shape), dtype)
+    return Tensor._allocate(shape, layout.packed(shape) if c_order else layout.channels_last(shape), dtype)
 
 
 def converted(values: Any, dtype: DType, device: Device) -> Array:
@@ -50,6 +51,11 @@ def converted(values: Any, dtype: DType, device: Device) -> Array:
 def owner(array: Array) -> Array:
     """The array whose memory this one views, or else itself."""
     return array.base if isinstance(array.base, ARRAY_TYPES) else array
+
+
+def is_planar(array: Array) -> bool:
+    """Whether this is a Tensor with rows innermost, not channels. Some layers answer such an input in kind."""
+    return isinstance(array, Tensor) and not has_inner_channels(array)
 
 
 def is_writable(array: Array) -> bool:

@@ -1,6 +1,7 @@
 """What modules and criteria have in common: a device, a type, buffers of their own, and input checks."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -122,10 +123,11 @@ class Component:
     def __getstate__(self) -> dict[str, Any]:
         return self._fields() | ({"gradInput": None} if self.gradInput is None else {})
 
-    def _buffer(self, name: str, shape: Shape, dtype: DType, *inputs: Array) -> Array:
+    def _buffer(self, name: str, shape: Shape, dtype: DType, *inputs: Array, c_order: bool = False) -> Array:
         """An array of this component's own, the same at each call unless it is among the `inputs`."""
         if name == "output":
             note(self, Use.FORWARD)
+        name = f"{name} in C order" if c_order else name
         buffer = self._buffers.get(name)
         if buffer is not None and buffer.shape == shape and buffer.dtype == dtype:
             for array in inputs:
@@ -133,7 +135,7 @@ class Component:
                     break
             else:
                 return buffer
-        buffer = allocate(shape, dtype, self._place[0])
+        buffer = allocate(shape, dtype, self._place[0], c_order)
         self._buffers = {**self._buffers, name: buffer}
         return buffer
 
@@ -152,6 +154,13 @@ class Component:
 
     def _error(self, message: str, kind: type[Exception] = ValueError) -> Exception:
         return kind(f"{self._label()}: {message}")
+
+    def _checked_by(self, check: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a check that knows nothing of modules, and put this one's name to its error."""
+        try:
+            return check(*arguments)
+        except ValueError as error:
+            raise self._error(str(error)) from None
 
     def _accept(self, array: Array, role: str = "input") -> None:
         """Refuse anything but an array on this device, of a type that this computes in."""

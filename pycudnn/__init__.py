@@ -4,6 +4,7 @@ Importing this needs no driver and no NVIDIA package. They are loaded when a GPU
 """
 
 from pycudnn.errors import CaptureError, CudaError, CudnnError, Error, OutOfMemoryError, UnavailableError
+from pycudnn.ops.custom import Kernel
 from pycudnn.runtime.device import device_count
 from pycudnn.runtime.stream import Stream, device_name, get_device, memory_stats, set_device, synchronize, trim_memory
 from pycudnn.settings import config, configure
@@ -15,6 +16,7 @@ __all__ = [
     "CudaError",
     "CudnnError",
     "Error",
+    "Kernel",
     "OutOfMemoryError",
     "Stream",
     "Tensor",

@@ -53,6 +53,11 @@ class DeviceArray:
         return self._memory.writable and not repeats
 
     @property
+    def strides(self) -> Shape:
+        """In bytes, as in NumPy."""
+        return tuple(step * self.dtype.itemsize for step in self._steps)
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 

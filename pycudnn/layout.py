@@ -50,6 +50,16 @@ def extent(shape: Shape, steps: Shape) -> tuple[int, int]:
     return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
 
 
+def may_repeat(shape: Shape, steps: Shape) -> bool:
+    """False if each axis steps over all those within it, so that no two elements share a place."""
+    reach = 0
+    for step, size in sorted((abs(step), size) for size, step in zip(shape, steps) if size > 1):
+        if step <= reach:
+            return 0 not in shape
+        reach += (size - 1) * step
+    return False
+
+
 def broadcast(shape: Shape, steps: Shape, target: Shape) -> Shape:
     """The steps with which an array of `shape` is read as one of `target`."""
     extra = len(target) - len(shape)

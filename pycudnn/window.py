@@ -19,6 +19,14 @@ class Window(NamedTuple):
     def output_size(self, image: Shape) -> Shape:
         return _output_size(self, image)
 
+    def refuse_empty(self, image: Shape) -> None:
+        """Dilation can make a window straddle the whole image, which leaves pooling nothing to choose from."""
+        for axis, (length, count) in enumerate(zip(image, self.output_size(image))):
+            size, stride, padding, dilation = (field[axis] for field in self[:4])
+            for start in range(-padding, min(0, count * stride - padding), stride):
+                if not any(0 <= start + tap * dilation < length for tap in range(size)):
+                    raise ValueError(f"with dilation {self.dilation}, a window misses an image of size {image}")
+
 
 @lru_cache(maxsize=4096)
 def _output_size(window: Window, image: Shape) -> Shape:

@@ -26,7 +26,8 @@ class ConcatTable(Composite):
     def _branches(self, input: Tree, gradOutput: Tree, run: Pass) -> list[Tree]:
         if not isinstance(gradOutput, list | tuple) or len(gradOutput) != self.size():
             raise self._error(f"expected a list of {self.size()} gradOutputs, got {describe(gradOutput)}")
-        return [self._run_first(position, run, input, gradient) for position, gradient in enumerate(gradOutput)]
+        wanted = [(position, gradient) for position, gradient in enumerate(gradOutput) if gradient is not None]
+        return [self._run_first(position, run, input, gradient) for position, gradient in wanted]
 
     def _sum(self, name: str, input: Tree, gradients: list[Tree]) -> Tree:
         gradients = [gradient for gradient in gradients if gradient is not None and gradient is not EMPTY]

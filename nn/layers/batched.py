@@ -42,7 +42,4 @@ class Batched(Module):
         return self._place[1] if self._autocast is None else self._autocast
 
     def _slide(self, window: Window, image: Shape) -> Shape:
-        try:
-            return window.output_size(image)
-        except ValueError as error:
-            raise self._error(str(error)) from None
+        return self._checked_by(window.output_size, image)

@@ -20,7 +20,7 @@ Mode = Candidate | int | None
 _OPERATIONS: tuple[Operation, ...] = ("forward", "backward_data", "backward_filter")
 
 
-class _Geometry(NamedTuple):
+class Geometry(NamedTuple):
     x: Array
     weight: Array
     window: Window
@@ -122,13 +122,13 @@ class Convolution(Affine):
     def _output_size(self, input: Tree, window: Window) -> Shape:
         return self._slide(window, input.shape[-2:])
 
-    def _geometry(self, input: Tree) -> _Geometry:
+    def _geometry(self, input: Tree) -> Geometry:
         x = self._batch(self._image(input))
         window = Window(
             (self.kH, self.kW), (self.dH, self.dW), (self.padH, self.padW), (self.dilationH, self.dilationW)
         )
         shape = (x.shape[0], self.nOutputPlane, *self._output_size(input, window))
-        return _Geometry(x, self._weight_for(self._weight_shape()), window, shape)
+        return Geometry(x, self._weight_for(self._weight_shape()), window, shape)
 
     # Passes
 

@@ -5,6 +5,7 @@ from typing import Self
 from nn.arguments import whole
 from nn.arrays import Array, operators
 from nn.layers.batched import Batched
+from nn.layers.inplace import protected
 from pycudnn.layout import Shape
 from pycudnn.ops.pooling import winner_type
 from pycudnn.window import Window
@@ -12,6 +13,7 @@ from pycudnn.window import Window
 
 class Pooling(Batched):
     ceil_mode = False
+    dilationW = dilationH = 1
 
     def __init__(self, kW: int, kH: int, dW: int, dH: int, padW: int, padH: int) -> None:
         self.kW, self.kH = whole("kW", kW), whole("kH", kH)
@@ -36,7 +38,8 @@ class Pooling(Batched):
         for axis, padding, size in ("H", self.padH, self.kH), ("W", self.padW, self.kW):
             if padding > size // 2:
                 raise self._error(f"pad{axis} must be at most half of k{axis} ({size}), got {padding}")
-        return Window((self.kH, self.kW), (self.dH, self.dW), (self.padH, self.padW), (1, 1), self.ceil_mode)
+        dilation = self.dilationH, self.dilationW
+        return Window((self.kH, self.kW), (self.dH, self.dW), (self.padH, self.padW), dilation, self.ceil_mode)
 
     def _geometry(self, input: Array) -> tuple[Array, Window, Shape]:
         x, window = self._batch(input), self._window()
@@ -45,7 +48,7 @@ class Pooling(Batched):
     def _pool(self, y: Array, x: Array, window: Window) -> None:
         raise NotImplementedError
 
-    def _spread(self, dx: Array, dy: Array, window: Window) -> None:
+    def _spread(self, dx: Array, dy: Array, x: Array, window: Window) -> None:
         raise NotImplementedError
 
     def updateOutput(self, input: Array) -> Array:
@@ -61,7 +64,7 @@ class Pooling(Batched):
         x, window, shape = self._geometry(input)
         dy = self._batch_gradient(gradOutput, shape, input)
         dx = self._buffer("gradInput", x.shape, x.dtype, dy)
-        self._spread(dx, dy, window)
+        self._spread(dx, dy, x, window)
         self.gradInput = self._like(dx, input)
         return self.gradInput
 
@@ -70,13 +73,7 @@ class Pooling(Batched):
         return f"{self._name()}({self.kW}x{self.kH}, {self.dW},{self.dH}{padding})"
 
 
-class SpatialMaxPooling(Pooling):
-    """The largest value of each window, from (N, C, H, W) to (N, C, oH, oW); N may be left out.
-
-    oH = (H + 2 padH - kH) // dH + 1, and oW likewise. The stride defaults to the window. Padding never wins,
-    a NaN always does, and a tie sends the whole gradient to the first of its elements, by rows.
-    """
-
+class MaxPooling(Pooling):
     def __init__(
         self, kW: int, kH: int, dW: int | None = None, dH: int | None = None, padW: int = 0, padH: int = 0
     ) -> None:
@@ -85,8 +82,80 @@ class SpatialMaxPooling(Pooling):
     def _pool(self, y: Array, x: Array, window: Window) -> None:
         operators(x).max_pool_forward(y, self._buffer("winners", y.shape, winner_type(window)), x, window)
 
-    def _spread(self, dx: Array, dy: Array, window: Window) -> None:
+    def _spread(self, dx: Array, dy: Array, x: Array, window: Window) -> None:
         operators(dx).max_pool_backward(dx, dy, self._saved("winners", dy.shape), window)
+
+
+class SpatialMaxPooling(MaxPooling):
+    """The largest value of each window, from (N, C, H, W) to (N, C, oH, oW); N may be left out.
+
+    oH = (H + 2 padH - kH) // dH + 1, and oW likewise. The stride defaults to the window. Padding never wins,
+    a NaN always does, and a tie sends the whole gradient to the first of its elements, by rows.
+    """
+
+
+class SpatialMaxPoolingNHWC(MaxPooling):
+    """SpatialMaxPooling with dilation, from (N, H, W, C) to (N, oH, oW, C). Both passes repeat to the bit.
+
+    oH = (H + 2 padH - dilationH (kH - 1) - 1) // dH + 1. On the GPU, `backend="cudnn"` runs cuDNN's
+    deterministic pooling instead, which has no dilation.
+    """
+
+    def __init__(
+        self,
+        kW: int,
+        kH: int,
+        dW: int | None = None,
+        dH: int | None = None,
+        padW: int = 0,
+        padH: int = 0,
+        dilationW: int = 1,
+        dilationH: int = 1,
+        *,
+        backend: str = "auto",
+    ) -> None:
+        self.dilationW = whole("dilationW", dilationW, default=1)
+        self.dilationH = whole("dilationH", dilationH, default=1)
+        self.backend = backend
+        super().__init__(kW, kH, dW, dH, padW, padH)
+
+    def _window(self) -> Window:
+        if self.backend not in ("auto", "cudnn"):
+            raise self._error(f'backend must be "auto" or "cudnn", got {self.backend!r}')
+        if self.backend == "cudnn" and ((self.dilationW, self.dilationH) != (1, 1) or self.ceil_mode):
+            dilation = f"{self.dilationW},{self.dilationH}"
+            raise self._error(
+                f"the cudnn backend has no dilation and no ceil mode, got {dilation} and {self.ceil_mode}"
+            )
+        return super()._window()
+
+    def _batch(self, input: Array) -> Array:
+        self._accept(input)
+        if input.ndim != 4 or 0 in input.shape:
+            raise self._error(f"expected a non-empty input of shape (N, H, W, C), got {input.shape}")
+        self._checked_by(self._window().refuse_empty, input.shape[1:3])
+        return input.transpose(0, 3, 1, 2)
+
+    def _batch_gradient(self, gradOutput: Array, shape: Shape, input: Array) -> Array:
+        self._accept_gradient(gradOutput, (shape[0], *shape[2:], shape[1]))
+        return gradOutput.transpose(0, 3, 1, 2)
+
+    @staticmethod
+    def _like(batch: Array, input: Array) -> Array:
+        return batch.transpose(0, 2, 3, 1)
+
+    def _pool(self, y: Array, x: Array, window: Window) -> None:
+        if self.backend == "auto":
+            super()._pool(y, x, window)
+        else:
+            protected.add(y)
+            operators(x).cudnn_max_pool_forward(y, x, window)
+
+    def _spread(self, dx: Array, dy: Array, x: Array, window: Window) -> None:
+        if self.backend == "auto":
+            super()._spread(dx, dy, x, window)
+        else:
+            operators(x).cudnn_max_pool_backward(dx, dy, self._saved("output", dy.shape), x, window)
 
 
 class SpatialAveragePooling(Pooling):
@@ -111,5 +180,5 @@ class SpatialAveragePooling(Pooling):
     def _pool(self, y: Array, x: Array, window: Window) -> None:
         operators(x).average_pool_forward(y, x, window, self.count_include_pad)
 
-    def _spread(self, dx: Array, dy: Array, window: Window) -> None:
+    def _spread(self, dx: Array, dy: Array, x: Array, window: Window) -> None:
         operators(dx).average_pool_backward(dx, dy, window, self.count_include_pad)

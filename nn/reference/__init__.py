@@ -2,6 +2,7 @@
 
 from nn.reference.channels import batch_norm_backward, batch_norm_forward, batch_norm_statistics, bias_backward
 from nn.reference.classes import log_softmax_backward, log_softmax_forward, nll_backward, nll_forward
+from nn.reference.columns import col2im, im2col
 from nn.reference.convolution import (
     convolution_backward_data,
     convolution_backward_filter,
@@ -9,10 +10,20 @@ from nn.reference.convolution import (
     convolution_plan,
 )
 from nn.reference.elementwise import pointwise, total
+from nn.reference.gabor import gabor_backward, gabor_forward
 from nn.reference.matmul import linear_backward_data, linear_backward_weight, linear_forward
 from nn.reference.optimizers import adam_step, live_settings, sgd_step
-from nn.reference.pooling import average_pool_backward, average_pool_forward, max_pool_backward, max_pool_forward
+from nn.reference.pooling import (
+    average_pool_backward,
+    average_pool_forward,
+    cudnn_max_pool_backward,
+    cudnn_max_pool_forward,
+    max_pool_backward,
+    max_pool_forward,
+)
+from nn.reference.projection import projection_backward, projection_forward
 from nn.reference.random import draw, seed
+from nn.reference.warp import warp_backward, warp_forward
 
 __all__ = [
     "adam_step",
@@ -22,11 +33,17 @@ __all__ = [
     "batch_norm_forward",
     "batch_norm_statistics",
     "bias_backward",
+    "col2im",
     "convolution_backward_data",
     "convolution_backward_filter",
     "convolution_forward",
     "convolution_plan",
+    "cudnn_max_pool_backward",
+    "cudnn_max_pool_forward",
     "draw",
+    "gabor_backward",
+    "gabor_forward",
+    "im2col",
     "linear_backward_data",
     "linear_backward_weight",
     "linear_forward",
@@ -38,7 +55,11 @@ __all__ = [
     "nll_backward",
     "nll_forward",
     "pointwise",
+    "projection_backward",
+    "projection_forward",
     "seed",
     "sgd_step",
     "total",
+    "warp_backward",
+    "warp_forward",
 ]

@@ -53,3 +53,13 @@ def average_pool_backward(dx: ndarray, dy: ndarray, window: Window, count_paddin
     for target in taps(sums, window, dy.shape[2:]):
         target += shares
     dx[...] = inner
+
+
+def cudnn_max_pool_forward(y: ndarray, x: ndarray, window: Window) -> None:
+    max_pool_forward(y, np.empty(y.shape, int), x, window)
+
+
+def cudnn_max_pool_backward(dx: ndarray, dy: ndarray, y: ndarray, x: ndarray, window: Window) -> None:
+    winners = np.empty(y.shape, int)
+    max_pool_forward(np.empty_like(y), winners, x, window)
+    max_pool_backward(dx, dy, winners, window)

@@ -13,7 +13,7 @@ Operation = Literal["forward", "backward_data", "backward_filter"]
 #: Tensor-core engines need 16 bytes, and more unlocks nothing.
 ALIGNMENT = 16
 
-_DATA = {"float64": Data.DOUBLE, "float32": Data.FLOAT, "float16": Data.HALF, "bfloat16": Data.BFLOAT16}
+DATA_TYPES = {"float64": Data.DOUBLE, "float32": Data.FLOAT, "float16": Data.HALF, "bfloat16": Data.BFLOAT16}
 
 #: Each operation's descriptor, the prefix of its attributes, and its names for input, filter and output.
 _OPERATIONS = {
@@ -75,7 +75,7 @@ def describe(problem: Problem) -> Descriptor:
 
     operation = Descriptor(kind).link(attribute("CONV_DESC"), convolution)
     for number, (role, shape) in enumerate(zip(roles, (problem.input, problem.filter, problem.output))):
-        operation.link(attribute(role), _tensor(number, shape, _DATA[problem.dtype]))
+        operation.link(attribute(role), _tensor(number, shape, DATA_TYPES[problem.dtype]))
     scalar = Type.DOUBLE if double else Type.FLOAT
     return operation.set(attribute("ALPHA"), scalar, 1.0).set(attribute("BETA"), scalar, 0.0).finalize()
 

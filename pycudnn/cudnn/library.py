@@ -42,7 +42,13 @@ def cudnn() -> ctypes.CDLL:
         )
     lib.cudnnGetErrorString.restype = c_char_p
     lib.cudnnGetLastErrorString.argtypes, lib.cudnnGetLastErrorString.restype = (c_char_p, c_size_t), None
-    for name, argtypes in _CHECKED.items():
+    return declare(_CHECKED, lib)
+
+
+def declare(functions: dict[str, tuple[Any, ...]], lib: ctypes.CDLL | None = None) -> ctypes.CDLL:
+    """Give functions that return a status their argument types, and have the status checked."""
+    lib = lib or cudnn()
+    for name, argtypes in functions.items():
         function = getattr(lib, name)
         function.argtypes, function.errcheck = argtypes, _check
     return lib

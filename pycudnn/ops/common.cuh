@@ -39,9 +39,9 @@ struct bf16 {
     INLINE operator float() const { return __uint_as_float((u32)bits << 16); }
 };
 
-// N adjacent elements, moved by one instruction for each 16 bytes.
+// N adjacent elements, aligned to the largest power of two in their size. One instruction moves up to 16 bytes.
 template <class E, int N>
-struct alignas(sizeof(E) * N < 16 ? sizeof(E) * N : 16) Pack {
+struct alignas((sizeof(E) * N | 16) & -(sizeof(E) * N | 16)) Pack {
     E at[N];
 };
 

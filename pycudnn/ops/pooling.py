@@ -2,14 +2,16 @@
 
 import math
 import struct
+from typing import Any
 
 import numpy as np
 
 from pycudnn import dtypes
 from pycudnn.array import DeviceArray
+from pycudnn.cudnn.pooling import MaxPooling
 from pycudnn.dtypes import DType
 from pycudnn.ops.call import Call, ceil_div, expect_shape, operator
-from pycudnn.ops.source import index_type, kernel, vector_width
+from pycudnn.ops.source import VECTOR_BYTES, index_type, kernel, pack_divisor, vector_width, window_macros
 from pycudnn.ops.staging import readable, writable
 from pycudnn.window import Window
 
@@ -62,10 +64,38 @@ def _launch(
     places = y.shape[2:]
     if name == "pool_backward":
         places = tuple(ceil_div(n + pad, p) - pad // p for n, pad, p in zip(image, window.padding, patch))
-    width = vector_width(channels, x.dtype)
-    count = images * math.prod(places) * channels // width
-    pairs = zip(("K", "S", "P", "D", "PATCH_"), (*window[:4], patch))
-    macros = {prefix + axis: value for prefix, pair in pairs for axis, value in zip("HW", pair)}
-    types = {"T": x.dtype, "A": dtypes.accumulator(x.dtype), "WINNER": winner_type(window)}
-    source = kernel("pooling.cu", name, MODE=mode, WIDTH=width, I=index_type(x, y), **types, **macros)
-    call.launch(source, ceil_div(count, 256), 256, count, struct.pack("5i", *x.shape[1:], *y.shape[2:]), *arrays)
+    # A few channels that make no aligned vector are taken together all the same, to share the index arithmetic.
+    width = channels if channels * x.dtype.itemsize < VECTOR_BYTES else vector_width(channels, x.dtype)
+    counts = (channels // width, *places[::-1])
+    macros: dict[str, Any] = {"T": x.dtype, "A": dtypes.accumulator(x.dtype), "WINNER": winner_type(window)}
+    macros |= {"MODE": mode, "WIDTH": width, "PATCH_H": patch[0], "PATCH_W": patch[1], **window_macros(window)}
+    count = images * math.prod(counts)
+    sizes = b"".join(map(pack_divisor, counts)) + struct.pack("5i", *x.shape[1:], *y.shape[2:])
+    source = kernel("pooling.cu", name, I=index_type(x, y), **macros)
+    call.launch(source, ceil_div(count, 256), 256, count, sizes, *arrays)
+
+
+@operator(outputs=1)
+def cudnn_max_pool_forward(call: Call, y: DeviceArray, x: DeviceArray, window: Window) -> None:
+    """cuDNN's deterministic max pooling, which has no dilation."""
+    x, y = readable(call, x), writable(call, y, x.dtype)
+    call.steps.append(_cudnn_pooling(x, y, window).forward(x.device, y._address, x._address))
+
+
+@operator(outputs=1)
+def cudnn_max_pool_backward(
+    call: Call, dx: DeviceArray, dy: DeviceArray, y: DeviceArray, x: DeviceArray, window: Window
+) -> None:
+    expect_shape("a gradInput", dx, x.shape)
+    expect_shape("a gradOutput", dy, y.shape)
+    arrays = [writable(call, dx, x.dtype), *(readable(call, array, x.dtype) for array in (dy, y, x))]
+    call.steps.append(_cudnn_pooling(x, y, window).backward(x.device, *(array._address for array in arrays)))
+
+
+def _cudnn_pooling(x: DeviceArray, y: DeviceArray, window: Window) -> MaxPooling:
+    expect_shape("a pooled array", y, (*x.shape[:2], *window.output_size(x.shape[2:])))
+    if max(window.dilation) > 1 or max(x.size, y.size) >= 2**31:
+        raise ValueError(
+            f"cuDNN's pooling takes no dilation and fewer than 2^31 elements, got {window.dilation} and shape {x.shape}"
+        )
+    return MaxPooling(x.dtype.name, x.shape, y.shape, window)

@@ -5,6 +5,7 @@ Only this package's own constants and numbers go into a source text. Users' valu
 
 import math
 import re
+import struct
 from functools import cache
 from importlib.resources import files
 
@@ -14,6 +15,7 @@ from pycudnn import dtypes
 from pycudnn.array import DeviceArray
 from pycudnn.dtypes import DType
 from pycudnn.runtime.kernel import Kernel
+from pycudnn.window import Window
 
 #: The widest access that one thread can make, in bytes.
 VECTOR_BYTES = 16
@@ -45,3 +47,32 @@ def index_type(*arrays: DeviceArray) -> str:
     """32-bit offsets are quicker to divide. The margin covers threads that start beyond the end."""
     reach = max(max(a.size, (a._bytes()[1] - a._bytes()[0]) // a.dtype.itemsize) for a in arrays)
     return "int" if reach < 2**31 - 2**24 else "i64"
+
+
+def pack_strided(array: DeviceArray | None, rank: int = 4) -> bytes:
+    """A `Strided` of strided.cuh; a null one for None."""
+    return struct.pack(f"{rank + 1}q", *((0,) * (rank + 1) if array is None else (array._address, *array._steps)))
+
+
+def pack_divisor(size: int) -> bytes:
+    """A `Divisor` of strided.cuh (Granlund and Montgomery, "Division by Invariant Integers", 1994)."""
+    shift = (size - 1).bit_length()
+    return struct.pack("3I", size, (2**32 * (2**shift - size)) // size + 1, shift)
+
+
+def aligned_width(array: DeviceArray, axis: int) -> int:
+    """How many elements along this axis one aligned access can take, wherever it is on the other axes."""
+    if array._steps[axis] != 1:
+        return 1
+    others = (step for other, step in enumerate(array._steps) if other != axis and array.shape[other] > 1)
+    return math.gcd(vector_width(array.shape[axis], array.dtype), array._address // array.dtype.itemsize, *others)
+
+
+def has_inner_channels(array: DeviceArray) -> bool:
+    """Whether neighbours along axis 1 lie closer in memory than neighbours along the last axis."""
+    return array.shape[1] > 1 and (array.shape[-1] == 1 or abs(array._steps[1]) < abs(array._steps[-1]))
+
+
+def window_macros(window: Window) -> dict[str, int]:
+    """KH, KW for the size; SH, SW for the stride; PH, PW for the padding; DH, DW for the dilation."""
+    return {prefix + axis: value for prefix, pair in zip("KSPD", window[:4]) for axis, value in zip("HW", pair)}

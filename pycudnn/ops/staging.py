@@ -55,3 +55,9 @@ def writable(
         add_copy(call, staged, array)
     call.afterwards.append(lambda: add_copy(call, array, staged))
     return staged
+
+
+def typed(call: Call, array: DeviceArray, dtype: DType | None = None) -> DeviceArray:
+    """For a kernel that follows strides: the input as it lies, if it is of this type and clear of the outputs."""
+    clear = not any(array._overlaps(output) for output in call.outputs)
+    return array if clear and (dtype is None or array.dtype == dtype) else readable(call, array, dtype)

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -45,17 +46,39 @@ def _function(kernel: Kernel, device: Device) -> Any:
     return cu.cuModuleGetFunction(_module(kernel.source, device), kernel.name.encode())
 
 
+@cache
+def parameter_sizes(kernel: Kernel, device: Device) -> list[int]:
+    """In bytes."""
+    try:
+        function = _function(kernel, device)
+    except CudaError as error:
+        if "NOT_FOUND" in str(error):
+            raise ValueError(f'the source has no extern "C" __global__ function {kernel.name!r}') from None
+        raise
+    sizes: list[int] = []
+    with suppress(CudaError):  # the driver has no call for the count
+        while True:
+            sizes.append(cu.cuFuncGetParamInfo(function, len(sizes))[1])
+    return sizes
+
+
 class Launch:
     """A kernel with its grid and arguments. Call it with a CUDA stream.
 
-    Where the device allows, the kernel starts while the one before it is still running, which hides most
+    Where the device allows, an `early` kernel starts while the one before it is still running, which hides most
     of the gap between them. So it must call `wait_for_inputs()` before it touches memory.
     """
 
     __slots__ = ("_arguments", "_config", "_function", "_pointers", "_table")
 
     def __init__(
-        self, kernel: Kernel, device: Device, grid: tuple[int, int], threads: int, arguments: Sequence[bytes]
+        self,
+        kernel: Kernel,
+        device: Device,
+        grid: tuple[int, int],
+        threads: int,
+        arguments: Sequence[bytes],
+        early: bool = True,
     ) -> None:
         self._function = _function(kernel, device)
         self._arguments = [ctypes.create_string_buffer(argument) for argument in arguments]
@@ -64,7 +87,7 @@ class Launch:
         self._config = config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        if device.overlaps_launches:
+        if early and device.overlaps_launches:
             overlap = cu.CUlaunchAttribute()
             overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1

@@ -41,11 +41,6 @@ class Tensor(DeviceArray, NDArrayOperatorsMixin):
     def nbytes(self) -> int:
         return self.size * self.itemsize
 
-    @property
-    def strides(self) -> Shape:
-        """In bytes, as in NumPy."""
-        return tuple(step * self.itemsize for step in self._steps)
-
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a 0-d Tensor has no length")

@@ -1,0 +1,19 @@
+"""Gabor orientation filters."""
+
+from numpy import ndarray
+
+from nn.reference.elementwise import quiet, wide
+from pycudnn.ops.gabor import expanded_shape
+
+
+@quiet
+def gabor_forward(expanded: ndarray, weight: ndarray, bank: ndarray) -> None:
+    products = wide(weight, expanded.dtype)[:, None] * wide(bank)[:, None, None]
+    expanded[...] = products.reshape(expanded_shape(weight.shape, bank.shape))
+
+
+@quiet
+def gabor_backward(grad_weight: ndarray, gradient: ndarray, bank: ndarray, scale: float, accumulate: bool) -> None:
+    by_orientation = wide(gradient, grad_weight.dtype).reshape(len(grad_weight), len(bank), *grad_weight.shape[1:])
+    fresh = scale * (by_orientation * wide(bank)[:, None, None]).sum(1)
+    grad_weight[...] = wide(grad_weight) + fresh if accumulate else fresh
