@@ -1,8 +1,11 @@
 """Checks on the arguments of constructors and methods. None is Lua's nil: it asks for the default."""
 
 import math
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
+
+from pycudnn.window import Window
 
 
 def whole(name: str, value: Any, least: float = 1, default: int | None = None) -> int:
@@ -38,3 +41,13 @@ def flag(name: str, value: Any, default: bool = False) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
+
+
+@lru_cache(maxsize=1024)
+def window_of(
+    kH: Any, kW: Any, dH: Any, dW: Any, padH: Any, padW: Any, dilationH: Any, dilationW: Any, ceil: Any = False
+) -> Window:
+    """A layer's window. It is checked at each call because the layer's fields can be assigned."""
+    size, stride = (whole("kH", kH), whole("kW", kW)), (whole("dH", dH), whole("dW", dW))
+    padding = whole("padH", padH, least=0), whole("padW", padW, least=0)
+    return Window(size, stride, padding, (whole("dilationH", dilationH), whole("dilationW", dilationW)), bool(ceil))

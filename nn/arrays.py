@@ -1,6 +1,9 @@
 """What the rest of nn needs to treat NumPy arrays and GPU Tensors alike."""
 
+import copy
 from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -44,7 +47,7 @@ def allocate(shape: Shape, dtype: DType, device: Device, c_order: bool = False) 
 def converted(values: Any, dtype: DType, device: Device) -> Array:
     """A new array of this type on this device."""
     result = allocate(np.shape(values), dtype, device)
-    result[...] = values
+    result[...] = numpy(values) if device_of(values) not in (None, device) else values
     return result
 
 
@@ -63,15 +66,27 @@ def is_writable(array: Array) -> bool:
 
 
 def map_arrays(function: Callable[[Array], Any], tree: Any) -> Any:
-    """Apply a function to the arrays within lists, tuples and dicts, leaving anything else as it is."""
-    if isinstance(tree, ARRAY_TYPES):
-        return function(tree)
-    if isinstance(tree, list | tuple):
-        items = [map_arrays(function, item) for item in tree]
-        return getattr(tree, "_make", type(tree))(items)  # a named tuple has _make
-    if type(tree) is dict:
-        return {key: map_arrays(function, item) for key, item in tree.items()}
-    return tree
+    """Apply a function to the arrays within lists, tuples, dicts and records, leaving anything else as it is."""
+    return function(tree) if isinstance(tree, ARRAY_TYPES) else map_items(partial(map_arrays, function), tree)
+
+
+def map_items(function: Callable[[Any], Any], value: Any) -> Any:
+    """A list, tuple, dict or record of the same class, with `function` of each item; anything else as it is."""
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))([function(item) for item in value])  # a named tuple has _make
+    if (items := named_items(value)) is None:
+        return value
+    result = copy.copy(value)
+    (result if isinstance(result, dict) else vars(result)).update({key: function(item) for key, item in items.items()})
+    return result
+
+
+def named_items(value: Any) -> dict[Any, Any] | None:
+    """The contents of a dict, a dataclass or a SimpleNamespace; None for anything else."""
+    if isinstance(value, dict):
+        return value
+    record = isinstance(value, SimpleNamespace) or hasattr(type(value), "__dataclass_fields__")
+    return getattr(value, "__dict__", None) if record else None
 
 
 def numpy(tensor: Any) -> Any:

@@ -1,6 +1,7 @@
 """What modules and criteria have in common: a device, a type, buffers of their own, and input checks."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ import pycudnn
 from nn.arrays import ARRAY_TYPES, Array, Device, Tree, allocate, describe, device_of, device_text, owner
 from nn.fields import Place, Slot
 from nn.moving import contents, move
-from nn.watch import Use, note
+from nn.watch import Use, makers, note
 from pycudnn import dtypes
 from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
@@ -137,6 +138,8 @@ class Component:
                 return buffer
         buffer = allocate(shape, dtype, self._place[0], c_order)
         self._buffers = {**self._buffers, name: buffer}
+        if isinstance(buffer, pycudnn.Tensor):
+            makers[buffer._memory] = weakref.ref(self)
         return buffer
 
     # Checks

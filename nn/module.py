@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from nn.arrays import Array, Tree, operators
-from nn.component import Component
+from nn.component import EMPTY, Component
 from nn.fields import Stored, orphans
 from nn.flat import Flat, flatten, unique_pairs
+from nn.moving import sharers
 from nn.watch import Use, note
 from pycudnn.layout import Shape
 from pycudnn.ops.formula import add_scaled
@@ -67,6 +68,10 @@ class Module(Component):
         note(self, Use.RAN)
         if self.gradInput is not None and (gradInput := self.updateGradInput(input, gradOutput)) is not None:
             self.gradInput = gradInput
+        elif self.gradInput is None and len(self._components()) > 1:
+            self.gradInput = EMPTY  # the modules within need their gradInputs all the same
+            self.updateGradInput(input, gradOutput)
+            self.gradInput = None
         return self.gradInput
 
     # Parameters
@@ -75,7 +80,7 @@ class Module(Component):
         """The parameters, and their gradients in the same order. One whose gradient is None is left out."""
         pairs = self._own_pairs()
         for child in self.modules:
-            pairs += zip(*child.parameters())
+            pairs += zip(*child.parameters() or ())
         return [parameter for parameter, _ in pairs], [gradient for _, gradient in pairs]
 
     def _own_pairs(self) -> list[tuple[Array, Array]]:
@@ -113,7 +118,7 @@ class Module(Component):
                 getattr(module, method)(*arguments)
                 return []
             if module._overrides("parameters", Module):
-                return list(zip(*module.parameters()))
+                return list(zip(*module.parameters() or ()))
             return module._own_pairs() + [pair for child in module.modules for pair in collect(child)]
 
         pairs = collect(self)
@@ -152,6 +157,7 @@ class Module(Component):
         else:
             setattr(self, name, getattr(source, name))
             self._moves += 1
+            sharers.update((self, source))
 
     def clone(self, *names: str) -> Self:
         """A deep copy, without `output` and `gradInput`, that shares the named fields with this module."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from nn.arrays import ARRAY_TYPES, Array, converted, device_of, map_arrays
@@ -13,9 +14,13 @@ if TYPE_CHECKING:
     from nn.component import Component
 
 
+#: Modules that share an array in a plain attribute. Having no slot in common, each is told when it is replaced.
+sharers: weakref.WeakSet[Component] = weakref.WeakSet()
+
+
 def contents(value: Any) -> Iterator[Any]:
     """The things within nested lists, tuples and dicts."""
-    if isinstance(value, list | tuple) or type(value) is dict:
+    if isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from contents(item)
     else:
@@ -28,24 +33,27 @@ def held_arrays(component: Component) -> Iterator[Array]:
     yield from (item for item in contents(component._fields()) if isinstance(item, ARRAY_TYPES))
 
 
-def rebind(components: Iterable[Component], replacements: dict[int, Array]) -> None:
+def rebind(components: list[Any], replacements: dict[int, Array]) -> None:
     """Swap each array whose `id` is a key for the array under that key, wherever the components hold it."""
+    owners = dict.fromkeys([*components, *sharers])
+    # The list also keeps the old arrays alive to the end, so that no new object takes an id of theirs.
+    old = [array for component in owners for array in held_arrays(component)]
+    trained = [component.parameters() for component in components if hasattr(component, "parameters")]
+    for array in contents(trained):
+        if id(array) in replacements:
+            orphans.add(array)
 
     def swapped(array: Array) -> Array:
-        if id(array) not in replacements:
-            return array
-        old.append(array)  # alive until the end, so that no new object takes its id
-        orphans.add(array)
-        return replacements[id(array)]
+        return replacements.get(id(array), array)
 
-    old: list[Array] = []
-    for component in components:
+    for component in owners:
         for slot in component._slots.values():
             slot.value = swapped(slot.value)
         for name, value in component._fields().items():
             if any(id(item) in replacements for item in contents(value)):
                 vars(component)[name] = map_arrays(swapped, value)
                 component._moves += 1
+    del old
 
 
 def move(components: list[Component], destination: Callable[[Place], Place], retype: bool) -> None:

@@ -1,6 +1,9 @@
 """Noting which modules and criteria a step uses, so that `nn.capture` can tell when it must capture anew."""
 
 import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
@@ -21,7 +24,19 @@ class _Watch(threading.local):
 
 watch = _Watch()
 
+#: For the device memory of each buffer, a weak reference to the module or criterion that made it.
+makers: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+
 
 def note(user: Any, use: Use) -> None:
     if (uses := watch.uses) is not None:
         uses[user] = max(use, uses.get(user, use))
+
+
+@contextmanager
+def watching() -> Iterator[dict[Any, Use]]:
+    watch.uses = {}
+    try:
+        yield watch.uses
+    finally:
+        watch.uses = None

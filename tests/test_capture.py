@@ -1,6 +1,10 @@
 """A captured step gives what the plain loop gives."""
 
+import collections
+import dataclasses
 import gc
+import itertools
+import types
 
 import numpy as np
 import pytest
@@ -198,3 +202,77 @@ def test_a_replay_reports_a_bad_target(gpu):
     step(x, gpu.put(np.array([3])))
     with pytest.raises(ValueError, match="from 0 to 2, got 3"):
         pycudnn.synchronize()
+
+
+class Meter(nn.Module):
+    """Keeps a loss and reads a target, both in attributes of its own, as neural-style's layers do."""
+
+    def updateOutput(self, input):
+        self.loss = (input - self.target).sum()
+        return input
+
+
+def test_a_modules_own_attributes_are_followed(device):
+    meter = device.move(Meter())
+    meter.target, step = device.put(np.zeros(())), nn.capture(meter.forward)
+    for value, size in enumerate([4, 4, 4, 2, 4, 4, 4, 4, 4]):
+        if value == 6:
+            meter.target = device.put(np.ones(()))
+        step(device.put(np.full(size, float(value))))
+        assert float(meter.loss) == size * (value - (value >= 6))
+
+
+def test_a_step_follows_another_modules_output(device, rng):
+    source = device.move(nn.Tanh())
+    step = nn.capture(lambda: source.output * 2)
+    for index in range(9):
+        x = normal(rng, 3)
+        (source.clearState() if index == 4 else source).forward(device.put(x))
+        close(step(), 2 * np.tanh(x), 1e-6)
+
+
+@dataclasses.dataclass
+class Record:
+    x: object
+
+
+@pytest.mark.parametrize("kind", [collections.OrderedDict, types.SimpleNamespace, Record])
+def test_records_go_in_and_come_out(kind, device):
+    def fields(record):
+        return record if isinstance(record, dict) else vars(record)
+
+    step, batch, results = nn.capture(lambda batch: kind(x=fields(batch)["x"] * 2)), kind(x=None), []
+    for value in range(5):
+        fields(batch)["x"] = device.put(np.array(value, float))
+        results.append(step(batch))
+    assert [float(fields(result)["x"]) for result in results] == [0, 2, 4, 6, 8]
+
+
+def test_arguments_that_share_memory_see_each_others_changes(device):
+    @nn.capture
+    def step(a, b):
+        a += 1
+        return b.sum()
+
+    assert [float(step(x, x)) for x in device.put([np.zeros(1)] * 4)] == [1] * 4
+
+
+@pytest.mark.gpu
+def test_state_that_a_graph_would_freeze_is_refused():
+    class Total(nn.Module):
+        def updateOutput(self, input):
+            self.total = self.total + input
+            return input
+
+    total, one, count, host = Total().cuda(), pycudnn.ones(1), itertools.count(), np.ones(1)
+    total.total = pycudnn.zeros(1)
+    for function, text in [
+        (lambda: total.forward(one), "replaces its attribute 'total'"),
+        (lambda: one + pycudnn.asarray([next(count)]), "host values that change"),
+        (lambda: (one + 1, nn.optim.sgd(lambda x: (0, x), host)), "an optimiser runs on the CPU"),
+    ]:
+        step = nn.capture(function)
+        step()
+        with pytest.raises(pycudnn.CaptureError, match=text):
+            step()
+    assert float(total.total) == 1

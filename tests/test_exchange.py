@@ -94,3 +94,11 @@ def test_edges(torch):
     with pytest.raises(ValueError, match="read-only"):
         frozen += 1
     assert nn.ReLU(True).cuda().forward(frozen) is not frozen
+
+
+def test_pinned_memory_can_be_reused_at_once(torch):
+    host = torch.ones(2**20).pin_memory().numpy()
+    torch.cuda._sleep(200_000_000)
+    ours = pycudnn.asarray(host)
+    host[:] = 0
+    assert float(ours.min()) == 1

@@ -24,6 +24,16 @@ LAYERS = {
     "max-pooling": (lambda: nn.SpatialMaxPooling(3, 3, 2, 2, 1, 1), (2, 8, 7, 6)),
     "max-pooling-ceil": (lambda: nn.SpatialMaxPooling(5, 2, 4, 3, 2, 0).ceil(), (3, 9, 11)),
     "average-pooling": (lambda: nn.SpatialAveragePooling(3, 2, 2, 1, 1, 1).ceil().setCountExcludePad(), (2, 6, 5, 6)),
+    "max-pooling-nhwc": (lambda: nn.SpatialMaxPoolingNHWC(3, 2, 2, 1, 1, 0, 2, 3), (2, 7, 8, 16)),
+    "max-pooling-cudnn": (lambda: nn.SpatialMaxPoolingNHWC(3, 2, 2, 1, 1, 0, backend="cudnn"), (2, 5, 6, 3)),
+    "im2col": (lambda: nn.Im2Col(3, 2, 1, 2, 1, 0, 1, 2), (2, 8, 7, 8)),
+    "col2im": (lambda: nn.Col2Im(8, 5, 2, 1, 1, 1), (2, 3, 2, 3, 6, 4)),
+    "orientation-filter": (lambda: nn.GaborOrientationFilter(nn.gaborFilterBank(2, 4, 3, 5)), (3, 2, 4, 5, 3)),
+    "convolution-gabor": (lambda: nn.SpatialGaborConvolution(2, 3, 3, 3, 2, 1, 1, dilationH=2), (2, 8, 7, 6)),
+    "convolution-gabor-expand": (
+        lambda: nn.SpatialGaborConvolution(2, 2, 5, 3, nOrientation=3, expand=True),
+        (2, 6, 7),
+    ),
     "relu": (nn.ReLU, (2, 3, 4, 5)),
     "leaky-relu": (lambda: nn.LeakyReLU(0.2), (3, 16)),
     "tanh": (nn.Tanh, (2, 8, 2, 2)),
@@ -238,3 +248,11 @@ def test_initial_weights_are_torch7s(make, bound):
     assert 0.8 * bound < np.abs(layer.bias).max() <= bound * (1 + 1e-6)
     nn.manualSeed(0)
     close(make().weight, layer.weight)
+
+
+def test_a_batch_of_one_warns_unless_there_are_no_running_statistics(device, rng):
+    layer, x = device.move(nn.SpatialBatchNormalization(2, affine=False)), device.put(3 + normal(rng, 1, 2, 4, 4))
+    with pytest.warns(UserWarning, match="batch of one"):
+        close(layer.forward(x), x, 1e-4)
+    layer.running_mean = layer.running_var = None
+    close(layer.forward(x).mean((0, 2, 3)), np.zeros(2), 1e-6)

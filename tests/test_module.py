@@ -314,3 +314,77 @@ def test_printing():
         "  (3): nn.View(-1, 2)",
         "}",
     ]
+
+
+class Wrapper(nn.Module):
+    """A user's module around a net, which it holds in an attribute of its own."""
+
+    def __init__(self, net):
+        self.net = net
+
+    def updateOutput(self, input):
+        return self.net.forward(input)
+
+    def updateGradInput(self, input, gradOutput):
+        return self.net.updateGradInput(input, gradOutput)
+
+    def accGradParameters(self, input, gradOutput, scale=1):
+        self.net.accGradParameters(input, gradOutput, scale)
+
+    def parameters(self):
+        return self.net.parameters()
+
+
+def test_a_users_container_can_skip_its_gradInput(rng):
+    net, x, dy = sequential(Wrapper(sequential(nn.Linear(3, 3), nn.Tanh()))), normal(rng, 2, 3), normal(rng, 2, 3)
+    want = passes(net.clone(), x, dy)
+    net.gradInput = None
+    close(passes(net, x, dy)[2], want[2])
+    layer = nn.Tanh()
+    with pytest.raises(ValueError, match="at two places"):
+        sequential(Wrapper(sequential(layer, layer))).forward(x)
+
+
+def test_a_gradient_that_earlier_parameters_need_cannot_be_skipped(rng):
+    branch, x = nn.Linear(3, 3), normal(rng, 2, 3)
+    branch.gradInput = None
+    net = sequential(nn.Tanh(), branches(branch, nn.Identity()), nn.CAddTable())
+    assert passes(net, x, x)[1] is None
+    with pytest.raises(ValueError, match=r"module 2, nn\.ConcatTable, gave no gradInput"):
+        passes(net.insert(nn.Linear(3, 3), 0), x, x)
+    net.get(0).parameters = lambda: None  # frozen, as in Lua
+    assert len(passes(net, x, x)[2]) == 2
+
+
+def test_an_in_place_layer_leaves_a_sibling_branch_alone(device, rng):
+    results, x = [], device.put(normal(rng, 2, 3))
+    for on in False, True:
+        nn.manualSeed(1)
+        arms = branches(nn.Linear(3, 3), sequential(nn.ReLU(on), nn.Linear(3, 3)), nn.Identity())
+        results.append(passes(device.move(sequential(nn.Linear(3, 3), arms, nn.CAddTable())), x, x))
+    close(*results)
+
+
+def test_a_users_own_parameters_stay_shared():
+    class Gain(nn.Module):
+        def __init__(self):
+            self.gain, self.gradGain, self.target = np.ones(2, np.float32), np.zeros(2, np.float32), None
+
+        def parameters(self):
+            return [self.gain], [self.gradGain]
+
+    first, image = Gain(), np.ones(2, np.float32)
+    second, first.target = first.clone("gain", "gradGain"), image
+    assert first.double().gain is second.double().gain
+    first.getParameters()[0][...] = 5
+    close(second.gain, np.full(2, 5))
+    close(nn.optim.sgd(lambda x: (0, x), image, {"learningRate": 1})[0], np.zeros(2))  # it was never a parameter
+
+
+def test_assigned_sizes_may_be_whole_floats(rng):
+    layer, x = nn.SpatialConvolution(1, 1, 3, 3), normal(rng, 1, 11, 13)
+    layer.padW = layer.padH = (3 - 1) / 2
+    assert layer.forward(x).shape == x.shape
+    layer.dW = 1.5
+    with pytest.raises(ValueError, match=r"dW must be a whole number, got 1\.5"):
+        layer.forward(x)

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import nn
+import pycudnn
 from helpers import DATA, close
-from nn.arrays import allocate, device_of, operators
-from pycudnn.window import Window
 
 TORCH7, OPERATORS = DATA / "torch7", DATA / "operators"
 
@@ -68,6 +67,7 @@ def tree(names, arrays):
 PRECISIONS = pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-11), ("float32", 1e-5)])
 
 
+@pytest.mark.filterwarnings("ignore:.*batch of one")
 @cases("modules")
 @PRECISIONS
 def test_module(case, device, dtype, tolerance):
@@ -140,13 +140,103 @@ def test_full_convolution(case, device):
         close(getattr(layer, name), arrays[name], case["tol"])
 
 
-@operator_cases("max_pool_nhwc")
-def test_max_pooling_operator(case, device):
+def pairs(params, *names):
+    """The (height, width) pairs of a case, as arguments with the width first."""
+    return [size for name in names for size in reversed(params[name])]
+
+
+def check_passes(case, layer, device, inputs, gradients, dtype="float32"):
     arrays = np.load(OPERATORS / case["file"])
-    window = Window(*[(case["params"][name],) * 2 for name in ("kernel", "stride", "pad", "dilation")])
-    x, dy = (device.put(arrays[name]).transpose(0, 3, 1, 2) for name in ("input", "gradOutput"))
-    y, dx, ops = np.empty_like(dy), np.empty_like(x), operators(x)
-    winners = allocate(y.shape, np.dtype(np.uint8), device_of(x))
-    ops.max_pool_forward(y, winners, x, window)
-    ops.max_pool_backward(dx, dy, winners, window)
-    close([y.transpose(0, 2, 3, 1), dx.transpose(0, 2, 3, 1)], [arrays["output"], arrays["gradInput"]])
+    input = device.put(tree(inputs, arrays), dtype)
+    close(device.move(layer, dtype).forward(input), arrays["output"], case["tol"])
+    if "gradOutput" in arrays:
+        close(layer.backward(input, device.put(arrays["gradOutput"], dtype)), tree(gradients, arrays), case["tol"])
+    return arrays
+
+
+@operator_cases("max_pool_nhwc")
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_max_pooling(case, dtype, device):
+    sizes = [case["params"][name] for name in ("kernel", "stride", "pad", "dilation") for _ in "WH"]
+    check_passes(case, nn.SpatialMaxPoolingNHWC(*sizes), device, "input", "gradInput", dtype)
+
+
+@operator_cases("im2col")
+def test_im2col(case, device):
+    arrays, layer = (
+        np.load(OPERATORS / case["file"]),
+        nn.Im2Col(*pairs(case["params"], "kernel", "stride", "pad", "dilation")),
+    )
+    close(device.move(layer).forward(device.put(arrays["image"])), arrays["columns"])
+
+
+@operator_cases("col2im")
+def test_col2im(case, device):
+    arrays, layer = (
+        np.load(OPERATORS / case["file"]),
+        nn.Col2Im(*pairs(case["params"], "size", "stride", "pad", "dilation")),
+    )
+    close(device.move(layer).forward(device.put(arrays["columns"])), arrays["image"], case["tol"])
+
+
+BOTH_SCATTERS = pytest.mark.parametrize("deterministic", [False, True])
+
+
+@operator_cases("filter_interpolation")
+@BOTH_SCATTERS
+def test_filter_interpolation(case, deterministic, device):
+    with pycudnn.configure(deterministic=deterministic):
+        check_passes(
+            case, nn.FilterInterpolation(), device, ["image", "flow", "filter"], ["gradImage", "gradFlow", "gradFilter"]
+        )
+
+
+@operator_cases("interpolation")
+@BOTH_SCATTERS
+def test_interpolation(case, deterministic, device):
+    with pycudnn.configure(deterministic=deterministic):
+        check_passes(case, nn.Interpolation(), device, ["image", "flow"], ["gradImage", "gradFlow"])
+
+
+@operator_cases("flow_projection")
+def test_flow_projection(case, device):
+    layer = nn.FlowProjection(case["params"]["fill_holes"])
+    arrays = check_passes(case, layer, device, "flow", "gradFlow")
+    close(layer._buffers["sums"], arrays["weightSum"], case["tol"])
+
+
+@operator_cases("depth_flow_projection")
+def test_depth_flow_projection(case, device):
+    layer = nn.DepthFlowProjection(case["params"]["fill_holes"])
+    arrays = check_passes(case, layer, device, ["flow", "depthWeight"], ["gradFlow", "gradDepthWeight"])
+    close(layer._buffers["sums"], arrays["weightSum"], case["tol"])
+
+
+@operator_cases("gabor_bank")
+def test_gabor_bank(case):
+    bank = nn.gaborFilterBank(*(case["params"][name] for name in ("nScale", "M", "kW", "kH")))
+    close(bank, np.load(OPERATORS / case["file"])["bank"], case["tol"])
+
+
+@operator_cases("gof")
+def test_gabor_orientation_filter(case, device):
+    check_passes(
+        case, nn.GaborOrientationFilter(np.load(OPERATORS / case["file"])["bank"]), device, "weight", "gradWeight"
+    )
+
+
+@operator_cases("gconv")
+def test_gabor_convolution(case, device):
+    params, arrays = case["params"], np.load(OPERATORS / case["file"])
+    layer = nn.SpatialGaborConvolution(
+        params["in_channels"],
+        params["out_channels"],
+        *pairs(params, "kernel", "stride", "pad"),
+        **dict(zip(["dilationW", "dilationH"], pairs(params, "dilation"))),
+        nOrientation=params["M"],
+        nScale=params["nScale"],
+        expand=params["expand"],
+    )
+    layer.weight, layer.bias = arrays["weight"], arrays.get("bias")
+    check_passes(case, layer, device, "input", "gradInput")
+    close(layer.parameters()[1], [arrays[name] for name in case["expected"][2:]], case["tol"])

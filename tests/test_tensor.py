@@ -54,6 +54,7 @@ assigned(a, np.s_[:, 1], b); assigned(a, np.s_[..., ::2], 7); assigned(a, 0, np.
 assigned(b, ..., np.ones((1, 5)))
 assigned(a, np.s_[1:], a[:-1]); assigned(b, ..., b[::-1]); added(a, np.s_[:, 1:], a[:, :-1]); added(a, ..., a[0])
 added(a, 1, 2)
+np.clip(a, min=0); abs(a).astype(np.uint8) > -1
 np.add(a, b, out=a); copy.deepcopy(a.T); pickle.loads(pickle.dumps(a.T))
 """
 
@@ -117,6 +118,7 @@ def test_mistakes():
     for kind, text, action in [
         (TypeError, "pycudnn.asarray", lambda: t + np.ones(3)),
         (TypeError, "np.sort does not take Tensors", lambda: np.sort(t)),
+        (TypeError, "np.remainder does not take Tensors", lambda: t % 2),
         (TypeError, "not complex64", lambda: t.astype(np.complex64)),
         (TypeError, "cannot write a float64 result", lambda: added(t.astype(int), ..., 0.5)),
         (ValueError, "broadcast", lambda: t + t.T),

@@ -72,6 +72,25 @@ def kernels_for(dtype):
     call.run(ops.nll_backward, scores, call.array("int64", 4), None, -100, True, "")
     call.run(random._draw, x, "NORMAL", 0.0, 1.0)
     call.run(ops.adam_step, x, steps, *[call.array(wide, *x.shape)] * 2, dx, scalar)
+    columns, flow, weight = (
+        call.array(dtype, 2, 16, 3, 3, 4, 4),
+        call.array(dtype, 2, 2, 8, 8),
+        call.array(dtype, 2, 1, 8, 8),
+    )
+    rows, planar = (array._view(array.shape, layout.packed(array.shape)) for array in (x, columns))
+    call.run(ops.im2col, columns, x, WINDOW)
+    call.run(ops.col2im, rows, planar, WINDOW)
+    bank, filters, expanded = (
+        call.array(wide, 2, 3, 3),
+        call.array(dtype, 1, 8, 2, 3, 3),
+        call.array(dtype, 2, 16, 3, 3),
+    )
+    call.run(ops.gabor_forward, expanded, filters, bank)
+    call.run(ops.warp_forward, dx, x, flow, x)
+    call.run(ops.warp_backward, flow, None, None, flow, flow, flow, None)
+    with pycudnn.configure(deterministic=True):
+        call.run(ops.warp_backward, dx, flow, dx, x, x, flow, x)
+    call.run(ops.projection_forward, flow, call.array(wide, *weight.shape), flow, weight, True)
     convolution._pad(call, x, (2, 24, 8, 8), dtypes.bfloat16)
     return {kernel.source for kernel in call.kernels}
 

@@ -134,3 +134,15 @@ def test_optimiser_mistakes():
     nn.optim.adam(lambda _: (0, x), x, state)
     with pytest.raises(ValueError, match="each x needs a state of its own"):
         nn.optim.adam(lambda y: (0, y), np.ones(4), state)
+
+
+def test_a_users_criterion_may_keep_or_return_its_results():
+    class Absolute(nn.Criterion):
+        def updateOutput(self, input, target):
+            self.output = abs(input - target).sum()
+
+        def updateGradInput(self, input, target):
+            return np.sign(input - target)
+
+    criterion, x = Absolute(), np.array([-2.0, 3.0])
+    assert criterion.forward(x, 0) == 5 and criterion.backward(x, 0) is criterion.gradInput

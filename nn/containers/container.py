@@ -3,6 +3,7 @@
 import textwrap
 import threading
 from collections.abc import Callable
+from collections.abc import Set as AbstractSet
 from typing import Any, Self
 
 from nn.arguments import whole
@@ -20,7 +21,8 @@ _SKIPPED = EMPTY.copy()
 
 
 class _Nesting(threading.local):
-    inside = False
+    #: The `id` of each module that the forward pass under way has already checked for repeats.
+    checked: AbstractSet[int] = frozenset()
 
 
 _nesting = _Nesting()
@@ -88,14 +90,13 @@ class Composite(Container):
 
     def updateOutput(self, input: Tree) -> Tree:
         note(self, Use.FORWARD)
-        outermost = not _nesting.inside
-        if outermost:
-            self._refuse_repeats()
-        _nesting.inside = True
+        checked = _nesting.checked
+        if id(self) not in checked:
+            _nesting.checked = self._refuse_repeats()
         try:
             self.output = self._forward(input)
         finally:
-            _nesting.inside = not outermost
+            _nesting.checked = checked
         return self.output
 
     def updateGradInput(self, input: Tree, gradOutput: Tree) -> Tree:
@@ -146,7 +147,7 @@ class Composite(Container):
         finally:
             child.gradInput = EMPTY
 
-    def _refuse_repeats(self) -> None:
+    def _refuse_repeats(self) -> set[int]:
         seen: set[int] = set()
         waiting: list[Module] = [self]
         while waiting:
@@ -158,6 +159,7 @@ class Composite(Container):
                 )
             seen.add(id(module))
             waiting += module.modules
+        return seen
 
 
 def forward(child: Module, input: Tree) -> Tree:

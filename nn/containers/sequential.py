@@ -9,7 +9,7 @@ from nn.layers.inplace import InPlace
 class Sequential(Composite):
     """Feeds each module's output to the next. With no modules it is the identity.
 
-    The backward pass stops at a module whose `gradInput` is None, so those before it get no gradients.
+    The backward pass stops at a module whose `gradInput` is None, if none before it has parameters.
     """
 
     def _forward(self, input: Tree) -> Tree:
@@ -24,12 +24,13 @@ class Sequential(Composite):
             if before.output is EMPTY:
                 raise self._error("the backward pass needs a forward pass first")
             gradient = self._run(position, run, before.output, gradient)
-            if gradient is None:
+            if gradient is None or gradient is EMPTY:
+                if any((earlier.parameters() or [[]])[0] for earlier in modules[:position]):
+                    raise self._error(
+                        f"module {position}, {module._label()}, gave no gradInput, which the parameters before it "
+                        "need; it must not be None there, and updateGradInput must have set it"
+                    )
                 return None
-            if gradient is EMPTY:
-                raise self._error(
-                    f"module {position}, {module._label()}, has no gradInput: updateGradInput must give one"
-                )
             if isinstance(before, InPlace) and gradient is module._buffers.get("gradInput"):
                 before._spare = gradient
             elif _gained_batch_axis(gradient, before.output):

@@ -29,11 +29,15 @@ class Criterion(Component):
 
     def forward(self, input: Tree, target: Tree) -> Any:
         note(self, Use.FORWARD)
-        return self.updateOutput(input, target)
+        if (loss := self.updateOutput(input, target)) is not None:
+            self.output = loss
+        return self.output
 
     def backward(self, input: Tree, target: Tree) -> Tree:
         note(self, Use.FORWARD)  # it needs nothing from an earlier call
-        return None if self.gradInput is None else self.updateGradInput(input, target)
+        if self.gradInput is not None and (gradInput := self.updateGradInput(input, target)) is not None:
+            self.gradInput = gradInput
+        return self.gradInput
 
     def _also_takes(self, dtype: DType) -> bool:
         return dtype in dtypes.HALVES and self._place[1] == dtypes.float32

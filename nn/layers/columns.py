@@ -1,6 +1,6 @@
 """Im2Col and Col2Im. Each is the other's gradient. On the GPU, results follow the layout of their source."""
 
-from nn.arguments import whole
+from nn.arguments import whole, window_of
 from nn.arrays import Array, is_planar, operators
 from nn.module import Module
 from pycudnn.layout import Shape
@@ -16,8 +16,8 @@ class Columns(Module):
         self.dilationW = whole("dilationW", dilationW, default=1)
         self.dilationH = whole("dilationH", dilationH, default=1)
 
-    def _window(self, size: Shape) -> Window:
-        return Window(size, (self.dH, self.dW), (self.padH, self.padW), (self.dilationH, self.dilationW))
+    def _window(self, kH: int, kW: int) -> Window:
+        return window_of(kH, kW, self.dH, self.dW, self.padH, self.padW, self.dilationH, self.dilationW)
 
     def _geometry(self, shape: Shape) -> tuple[Window, Shape]:
         """The window and the output's shape."""
@@ -76,7 +76,7 @@ class Im2Col(Columns):
         super().__init__(dW, dH, padW, padH, dilationW, dilationH)
 
     def _geometry(self, shape: Shape) -> tuple[Window, Shape]:
-        window = self._window((self.kH, self.kW))
+        window = self._window(self.kH, self.kW)
         return window, (*shape[:2], *window.size, *window.output_size(shape[2:]))
 
     def __repr__(self) -> str:
@@ -106,7 +106,7 @@ class Col2Im(Columns):
         super().__init__(dW, dH, padW, padH, dilationW, dilationH)
 
     def _geometry(self, shape: Shape) -> tuple[Window, Shape]:
-        window, image = self._window(shape[2:4]), (self.height, self.width)
+        window, image = self._window(*shape[2:4]), (whole("height", self.height), whole("width", self.width))
         if shape[4:] != (expected := window.output_size(image)):
             raise ValueError(
                 f"an image of size {image} has {expected} windows of size {window.size}, got shape {shape}"

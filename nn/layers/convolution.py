@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nn.arguments import flag, real, whole
+from nn.arguments import flag, real, whole, window_of
 from nn.arrays import Array, Tree, describe, operators
 from nn.layers.affine import Affine
 from nn.module import Number
@@ -124,9 +124,7 @@ class Convolution(Affine):
 
     def _geometry(self, input: Tree) -> Geometry:
         x = self._batch(self._image(input))
-        window = Window(
-            (self.kH, self.kW), (self.dH, self.dW), (self.padH, self.padW), (self.dilationH, self.dilationW)
-        )
+        window = window_of(self.kH, self.kW, self.dH, self.dW, self.padH, self.padW, self.dilationH, self.dilationW)
         shape = (x.shape[0], self.nOutputPlane, *self._output_size(input, window))
         return Geometry(x, self._weight_for(self._weight_shape()), window, shape)
 
@@ -255,7 +253,7 @@ class SpatialFullConvolution(Convolution):
         for axis, adj, stride in ("H", self.adjH, self.dH), ("W", self.adjW, self.dW):
             if not 0 <= adj < stride:
                 raise self._error(f"adj{axis} must be at least 0 and less than d{axis} ({stride}), got {adj}")
-        return self.adjH, self.adjW
+        return whole("adjH", self.adjH, least=0), whole("adjW", self.adjW, least=0)
 
     def _weight_shape(self) -> Shape:
         return self.nInputPlane, self.nOutputPlane, self.kH, self.kW

@@ -9,10 +9,9 @@ from nn.module import Module
 from nn.watch import Use, note
 from pycudnn.dtypes import DType
 
-#: Outputs that their own layer's backward pass reads, so that no later layer may overwrite them.
+#: Arrays that no later layer may overwrite: outputs that their own layer's backward pass reads, and the inputs
+#: of branches.
 protected = Marks()
-#: Inputs of several branches. One branch may hand it on as it is, while another needs it going backward.
-branched = Marks()
 
 
 class InPlace(Module):

@@ -1,5 +1,6 @@
 """Batch normalisation."""
 
+import warnings
 from typing import Self
 
 import numpy as np
@@ -56,6 +57,12 @@ class BatchNorm(Batched):
             ops.batch_norm_statistics(mean, variance, self.running_mean, self.running_var, x, self.momentum)
         else:
             mean, variance = self.running_mean, self.running_var
+            if self.train and x.size > self.nOutput:
+                warnings.warn(
+                    f"{self._name()} treats a batch of one as in evaluation, as Torch7's nn does. To normalise "
+                    "each image by its own statistics, set running_mean and running_var to None.",
+                    stacklevel=1,
+                )
             if "mean" in self._buffers:
                 self._buffers = {name: kept for name, kept in self._buffers.items() if name != "mean"}
         self.output = self._buffer("output", x.shape, x.dtype, x)
@@ -101,7 +108,8 @@ class BatchNormalization(BatchNorm):
 
     Training uses the batch's statistics, and moves `running_mean` and `running_var` (unbiased) toward them
     by `momentum`. Evaluation uses the running ones, and gives a single sample a batch axis. As in Torch7, a
-    batch of one is treated as in evaluation, even in training.
+    batch of one is treated as in evaluation, even in training. With the running statistics set to None, the
+    batch's are always used.
     """
 
 

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from nn.arguments import whole
+from nn.arguments import whole, window_of
 from nn.arrays import Array, operators
 from nn.layers.batched import Batched
 from nn.layers.inplace import protected
@@ -39,7 +39,7 @@ class Pooling(Batched):
             if padding > size // 2:
                 raise self._error(f"pad{axis} must be at most half of k{axis} ({size}), got {padding}")
         dilation = self.dilationH, self.dilationW
-        return Window((self.kH, self.kW), (self.dH, self.dW), (self.padH, self.padW), dilation, self.ceil_mode)
+        return window_of(self.kH, self.kW, self.dH, self.dW, self.padH, self.padW, *dilation, self.ceil_mode)
 
     def _geometry(self, input: Array) -> tuple[Array, Window, Shape]:
         x, window = self._batch(input), self._window()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nn.arrays import Array, Tree, describe, operators
-from nn.layers.inplace import InPlace, branched
+from nn.layers.inplace import InPlace
 
 
 def add_into(out: Array, terms: Sequence[Array]) -> Array:
@@ -35,7 +35,7 @@ class CAddTable(InPlace):
         self._check(input)
         first, *rest = input
         dtype = first.dtype if all(term.dtype == first.dtype for term in rest) else self._place[1]
-        if first in branched or any(np.may_share_memory(first, term) for term in rest[1:]):
+        if any(np.may_share_memory(first, term) for term in rest[1:]):
             output = self._buffer("output", first.shape, dtype, *input)
         else:
             output = self._output_for(first, dtype, *rest)

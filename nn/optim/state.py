@@ -38,6 +38,8 @@ class Update:
         self.config = {} if config is None else config
         self.state = self.config if state is None else state
         self.check("x", x)
+        if thread.recording is not None and device_of(x) is None:
+            thread.recording.used_host = True
 
     def check(self, role: str, array: Array) -> Array:
         """Refuse an array that does not match x, or that a module has left behind."""

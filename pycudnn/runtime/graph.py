@@ -21,6 +21,9 @@ class Recording:
 
     def __init__(self) -> None:
         self.used_gpu = False
+        self.used_host = False
+        #: A hash of each host array that was uploaded.
+        self.uploads: list[int] = []
         #: `id` of each Memory that was written.
         self.written: set[int] = set()
         #: Each says whether something that the recorded work relies on still holds.
@@ -73,6 +76,9 @@ class Graph(Recording):
             self._executable = cu.cuGraphInstantiate(graph, 0)
         finally:
             cu.cuGraphDestroy(graph)
+
+    def touched(self) -> list[Memory]:
+        return [item for item in self._held.values() if isinstance(item, Memory)]
 
     def replay(self) -> None:
         with self._stream.lock:

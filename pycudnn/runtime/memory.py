@@ -13,7 +13,7 @@ from pycudnn.runtime.queue import Queue, thread
 class Memory:
     """A block of device memory that somebody else frees. It keeps `owner` alive."""
 
-    __slots__ = ("address", "device", "owner", "writable")
+    __slots__ = ("__weakref__", "address", "device", "owner", "writable")
 
     def __init__(self, address: int, device: int, owner: Any = None, writable: bool = True) -> None:
         self.address = address

@@ -73,6 +73,8 @@ def apply_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], out: Any) -> Any:
     kinds, half = _stand_ins(operands)
     *loop, result = ufunc.resolve_dtypes((*kinds, None))
     arithmetic = np.result_type(*loop)
+    if result == dtypes.bool_ and arithmetic.kind in "iu" and arithmetic.itemsize < 8:
+        arithmetic = dtypes.int64  # a comparison may be with a number that the array's type cannot hold
     formula: Formula = ufunc
     if ufunc is np.invert and arithmetic == dtypes.bool_:
         formula = np.logical_not

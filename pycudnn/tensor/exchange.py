@@ -1,16 +1,19 @@
 """DLPack and the CUDA array interface, both ways, with no copy and with the two streams put in order."""
 
 import ctypes
+import sys
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from pycudnn import dtypes, layout
 from pycudnn.array import DeviceArray
+from pycudnn.errors import CudaError
 from pycudnn.runtime.driver import cu
 from pycudnn.runtime.libraries import package
 from pycudnn.runtime.memory import Memory
-from pycudnn.runtime.queue import LEGACY_STREAM, order
+from pycudnn.runtime.queue import LEGACY_STREAM, order, thread
 from pycudnn.runtime.stream import current_stream, on_device, refuse_in_capture
 
 Array = TypeVar("Array", bound=DeviceArray)
@@ -22,6 +25,17 @@ _VERSIONED_HEADER_BYTES = 32  # before the DLTensor in a DLManagedTensorVersione
 _TYPE_CODE_OFFSET = 20  # within a DLTensor
 _NO_ORDERING = -1
 _SHARING = "sharing a Tensor with another library"
+
+
+class _Borrowed(Memory):
+    """Its owner may reuse it once we let go, most likely on the default stream, so that must wait for ours."""
+
+    __slots__ = ()
+
+    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
+        if not finalizing() and thread.stream is not None:
+            with suppress(CudaError):
+                order(thread.stream.queue.handle, LEGACY_STREAM)
 
 
 def is_foreign(source: Any) -> bool:
@@ -37,14 +51,14 @@ def wrap(cls: type[Array], source: Any) -> Array:
     handle = int(current_stream().queue.handle)
     if hasattr(source, "__dlpack_device__"):
         view = package("cuda.core.utils").StridedMemoryView.from_dlpack(source, handle)
-        memory = Memory(view.ptr, view.device_id, view, not view.readonly)
+        memory = _Borrowed(view.ptr, view.device_id, view, not view.readonly)
         shape, steps, dtype = tuple(view.shape), view.strides, dtypes.supported(view.dtype)
     else:
         interface = source.__cuda_array_interface__
         if interface.get("mask") is not None:
             raise TypeError("a masked array cannot become a Tensor")
         address, readonly = interface["data"]
-        memory = Memory(address, _device_of(address), source, not readonly)
+        memory = _Borrowed(address, _device_of(address), source, not readonly)
         shape, steps, dtype = tuple(interface["shape"]), None, dtypes.supported(interface["typestr"])
         if (strides := interface.get("strides")) is not None:
             if any(stride % dtype.itemsize for stride in strides):

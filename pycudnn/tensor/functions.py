@@ -23,7 +23,6 @@ NUMPY_FUNCTIONS.update(
         np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
         np.reshape: lambda a, shape: a.reshape(shape),
         np.transpose: lambda a, axes=None: a.transpose(axes),
-        np.clip: lambda a, a_min=None, a_max=None, out=None: a.clip(a_min, a_max, out),
         np.zeros_like: lambda a, dtype=None, *, shape=None: full_like(a, 0, dtype, shape=shape),
         np.ones_like: lambda a, dtype=None, *, shape=None: full_like(a, 1, dtype, shape=shape),
     }
@@ -46,6 +45,13 @@ def full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = Non
     result = empty_like(a, dtype, shape=shape)
     result[...] = fill_value
     return result
+
+
+@_registered
+def clip(
+    a: Tensor, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
+) -> Tensor:
+    return a.clip(min if a_min is None else a_min, max if a_max is None else a_max, out)
 
 
 @_registered

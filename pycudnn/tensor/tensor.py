@@ -135,17 +135,15 @@ class Tensor(DeviceArray, NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         (out,) = options.pop("out", (None,))[:1]
         if method != "__call__" or options or (ufunc not in UFUNCS and ufunc is not np.matmul):
-            return NotImplemented
+            called = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+            raise _unsupported(f"{called} with {', '.join(options)}" if options else called)
         if ufunc is np.matmul:
             return arithmetic.matmul(inputs[0], inputs[1], out)
         return arithmetic.apply_ufunc(ufunc, inputs, out)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if function not in NUMPY_FUNCTIONS:
-            raise TypeError(
-                f"np.{function.__name__} does not take Tensors: download with nn.numpy, "
-                "or hand the Tensor to CuPy or PyTorch through DLPack"
-            )
+            raise _unsupported(function.__name__)
         return NUMPY_FUNCTIONS[function](*args, **options)
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Self:
@@ -222,6 +220,9 @@ class Tensor(DeviceArray, NDArrayOperatorsMixin):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     def __index__(self) -> int:
         return operator.index(self.item())
 
@@ -255,6 +256,12 @@ class Tensor(DeviceArray, NDArrayOperatorsMixin):
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return exchange.cuda_array_interface(self)
+
+
+def _unsupported(name: str) -> TypeError:
+    return TypeError(
+        f"np.{name} does not take Tensors: download with nn.numpy, or hand the Tensor to CuPy or PyTorch through DLPack"
+    )
 
 
 def _reciprocal(count: float) -> float:

@@ -1,11 +1,13 @@
 """Copies between host and device."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from pycudnn import layout
 from pycudnn.array import DeviceArray
+from pycudnn.errors import CudaError
 from pycudnn.ops.elementwise import copy
 from pycudnn.runtime.driver import cu
 from pycudnn.runtime.queue import thread
@@ -26,8 +28,12 @@ def upload(out: DeviceArray, values: Any) -> None:
     else:
         target = DeviceArray._allocate(host.shape, layout.packed(host.shape), out.dtype)
     if host.size:
-        # The driver has read pageable memory by the time that this returns.
         cu.cuMemcpyHtoDAsync(target._address, host.ctypes.data, host.nbytes, stream.queue.handle)
+        with suppress(CudaError):  # it fails for pageable memory, which the driver has finished reading
+            cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, host.ctypes.data)
+            cu.cuStreamSynchronize(stream.queue.handle)  # the caller is free to reuse pinned memory too
+    if thread.recording is not None:
+        thread.recording.uploads.append(hash(host.tobytes()))
     if target is not out:
         copy(out, target)
 
