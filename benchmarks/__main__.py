@@ -9,18 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import pycudnn
-from benchmarks import dcgan
-from benchmarks.measure import Result, WrongResult
+from benchmarks import dcgan, operators
+from benchmarks.measure import Case, Result, WrongResult
 
-CASES = {"dcgan-loop": dcgan.loop, "dcgan-captured": dcgan.captured}
+CASES: dict[str, Case] = {"dcgan-loop": dcgan.loop, "dcgan-captured": dcgan.captured, **operators.CASES}
+EVERY_CASE = CASES | operators.NEIGHBOURS
 
 
 def _show(name: str, result: Result) -> None:
-    print(f"{name}: floor {result.floor_us:.0f} us")
-    print(f"  {'ours':<22}{result.ours_us:>9.0f} us{result.ours_peak_bytes / 2**20:>7.0f} MiB")
+    def memory(size: int | None) -> str:
+        return "" if size is None else f", peak {size / 2**20:.0f} MiB"
+
+    variants = "".join(f", {variant} {elapsed:.0f} us" for variant, elapsed in result.variants_us.items())
+    print(
+        f"{name:<34}{result.ours_us:>7.0f} us, {result.floor_us / result.ours_us:.0%} of the floor's speed"
+        f"{memory(result.ours_peak_bytes)}{variants * (len(result.variants_us) > 1)}"
+    )
     for peer, elapsed in result.peers_us.items():
-        memory = result.peers_peak_bytes[peer] / 2**20
-        print(f"  {peer:<22}{elapsed:>9.0f} us{memory:>7.0f} MiB   ours is {elapsed / result.ours_us:.2f}x as fast")
+        peak = memory(result.peers_peak_bytes.get(peer))
+        print(f"  {peer:<32}{elapsed:>7.0f} us, {elapsed / result.ours_us:.2f}x ours{peak}")
 
 
 def main() -> None:
@@ -28,16 +35,17 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)} (default: all)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here")
     parser.add_argument("--no-peers", action="store_true", help="leave PyTorch out")
+    parser.add_argument("--neighbours", action="store_true", help="run variations on the operator cases instead")
     options = parser.parse_args()
-    if unknown := [name for name in options.cases if name not in CASES]:
+    if unknown := [name for name in options.cases if name not in EVERY_CASE]:
         parser.error(f"there is no case {unknown[0]!r}; the cases are {', '.join(CASES)}")
     try:
         report: dict[str, Any] = {"device": pycudnn.device_name(), "cases": {}}
         if not options.no_peers and importlib.util.find_spec("torch") is None:
             parser.error("the peers need PyTorch: install it, or pass --no-peers")
         print(report["device"])
-        for name in options.cases or CASES:
-            result = CASES[name](not options.no_peers)
+        for name in options.cases or (operators.NEIGHBOURS if options.neighbours else CASES):
+            result = EVERY_CASE[name](not options.no_peers)
             _show(name, result)
             report["cases"][name] = dataclasses.asdict(result)
             if options.json:  # after each case, so that a later failure loses nothing

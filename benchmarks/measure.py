@@ -15,9 +15,15 @@ MEMORY_RATE = 3.04e6
 class Result:
     ours_us: float
     floor_us: float
-    ours_peak_bytes: int
+    ours_peak_bytes: int | None = None
     peers_us: dict[str, float] = field(default_factory=dict)
     peers_peak_bytes: dict[str, int] = field(default_factory=dict)
+    #: Where `ours_us` is the slowest of several ways to pose the problem.
+    variants_us: dict[str, float] = field(default_factory=dict)
+
+
+#: A case takes whether to run its peers.
+Case = Callable[[bool], Result]
 
 
 class WrongResult(Exception):
@@ -39,7 +45,8 @@ def time_us(step: Callable[[], object], wait: Callable[[], object], steps: int =
 
 def check(what: str, got: np.ndarray, want: np.ndarray, tolerance: float) -> float:
     """The error, as a share of the reference's norm."""
-    error = np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(want)
+    want = want.astype(np.float64)
+    error = np.linalg.norm(got.astype(np.float64) - want) / np.linalg.norm(want)
     if not error <= tolerance:  # written so that a NaN fails
         raise WrongResult(f"{what} is off by {error:.3g} of its norm; the tolerance is {tolerance}")
     return float(error)

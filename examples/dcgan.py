@@ -15,6 +15,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 import nn
 import pycudnn
+from command import launch, new_parser, positive
 from dcgan_model import NOISE, Trainer, discriminator, generator
 from drawing import save_grid, save_plot
 from image_data import FASHION_MNIST, load_images
@@ -29,36 +30,6 @@ class Plan(NamedTuple):
 
 GPU_PLAN = Plan(size=64, width=64, batch=128, steps=5000)
 CPU_PLAN = Plan(size=32, width=16, batch=32, steps=5000)
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not at least 1")
-    return int(text)
-
-
-def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--data", type=Path, default=FASHION_MNIST, help="a folder of pictures or an IDX file (default: Fashion-MNIST)")
-    add("--out", type=Path, default=Path("out"), help="the folder for samples.png and loss.png (default: out)")
-    add("--device", choices=["auto", "gpu", "cpu"], default="auto", help="auto takes a GPU if one can be used")
-    add("--steps", type=positive, help="stop after this many steps (default: 5000, or a minute if that is sooner)")
-    add("--seconds", type=positive, help="stop after this long")
-    add("--seed", type=int, default=1)
-    return parser.parse_args(arguments)
-
-
-def choose_gpu(wish: str) -> bool:
-    if wish != "cpu":
-        try:
-            print(f"Device: GPU, {pycudnn.device_name()}")
-            return True
-        except pycudnn.UnavailableError:
-            if wish == "gpu":
-                raise
-    print("Device: CPU, with a smaller net" + (" (`pycudnn info` says why no GPU is used)" if wish == "auto" else ""))
-    return False
 
 
 def batches(images: np.ndarray, size: int, seed: int) -> Iterator[np.ndarray]:
@@ -95,12 +66,13 @@ def train(step: Callable[[Any], Any], data: Iterator[Any], steps: int, seconds: 
     return np.array(nn.numpy(losses))
 
 
-def run(options: argparse.Namespace) -> None:
-    gpu = choose_gpu(options.device)
+def run(options: argparse.Namespace, gpu: bool) -> None:
     plan = GPU_PLAN if gpu else CPU_PLAN
     images = load_images(options.data, plan.size)
-    options.out.mkdir(parents=True, exist_ok=True)
-    print(f"Data: {len(images)} images, {images.shape[1]}x{plan.size}x{plan.size}")
+    print(
+        f"Data: {len(images)} images, {images.shape[1]}x{plan.size}x{plan.size}"
+        + ("" if gpu else ", for a smaller net")
+    )
 
     nn.manualSeed(options.seed)
     netG, netD = (make(plan.size, images.shape[1], plan.width) for make in (generator, discriminator))
@@ -128,11 +100,13 @@ def run(options: argparse.Namespace) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    try:
-        run(parse(arguments))
-    except (OSError, ValueError, pycudnn.Error) as error:
-        # File names are the user's text, and must not act on the terminal.
-        sys.exit("error: " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error)))
+    parser = new_parser(__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, default=FASHION_MNIST, help="a folder of pictures or an IDX file (default: Fashion-MNIST)")
+    add("--steps", type=positive, help="stop after this many steps (default: 5000, or a minute if that is sooner)")
+    add("--seconds", type=positive, help="stop after this long")
+    add("--seed", type=int, default=1)
+    launch(run, parser, arguments)
 
 
 if __name__ == "__main__":

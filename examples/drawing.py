@@ -20,6 +20,18 @@ def save_grid(images: np.ndarray, columns: int, path: Path) -> None:
     Image.fromarray(grid.repeat(zoom, 0).repeat(zoom, 1).squeeze()).save(path)
 
 
+def save_row(pictures: Mapping[str, np.ndarray], path: Path) -> None:
+    """Pictures (3, H, W) from 0 to 255 side by side, each with its name in the corner."""
+    pixels = np.concatenate(list(pictures.values()), 2).clip(0, 255).round().astype(np.uint8)
+    image = Image.fromarray(np.ascontiguousarray(np.moveaxis(pixels, 0, -1)))
+    for place, name in enumerate(pictures):
+        corner = (8 + place * image.width // len(pictures), 6)
+        ImageDraw.Draw(image).text(
+            corner, name, "white", ImageFont.load_default(18), stroke_width=2, stroke_fill="black"
+        )
+    image.save(path)
+
+
 def _ticks(top: float) -> list[float]:
     """Round numbers from 0 to at least `top`."""
     unit = 10.0 ** math.floor(math.log10(top / 5))

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 FASHION_MNIST = Path(__file__).parent / "data" / "fashion-mnist-5000-idx3-ubyte.gz"
+FASHION_MNIST_LABELS = FASHION_MNIST.with_name("fashion-mnist-5000-idx1-ubyte.gz")
 
 #: The most bytes of pixels that are held in memory, before or after resizing.
 MOST_BYTES = 4 << 30
@@ -22,9 +23,9 @@ def load_images(path: Path, size: int) -> np.ndarray:
     if path.is_dir():
         files = _picture_files(path)
         _check_size(path, len(files) * size * size * 3)
-        images = np.stack([_read_picture(file, size) for file in files])
+        images = np.stack([_fit(read_picture(file), size) for file in files])
     else:
-        pixels = _read_idx(path)
+        pixels = _idx_images(path)
         _check_size(path, len(pixels) * size * size * math.prod(pixels.shape[3:]))
         images = np.stack([np.atleast_3d(_fit(Image.fromarray(image), size)) for image in pixels])
     grey = all((image == image[..., :1]).all() for image in images)
@@ -51,20 +52,55 @@ def _picture_files(folder: Path) -> list[Path]:
     return files
 
 
-def _read_picture(file: Path, size: int) -> np.ndarray:
+def read_picture(file: Path) -> Image.Image:
+    """In RGB, the right way up, and on white if it is transparent."""
     try:
         with Image.open(file) as opened:
             image = ImageOps.exif_transpose(opened)
             if image.mode.startswith("I"):  # 16 bits a pixel, which convert() would clip
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            white = Image.new("RGBA", image.size, "white")
-            return _fit(Image.alpha_composite(white, image.convert("RGBA")).convert("RGB"), size)
+            return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"{file} cannot be read as a picture: {error}") from None
 
 
+def load_labelled(folder: Path | None, classes: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Images (N, 1, 28, 28) and labels to train on, then to test on. With no folder, 4,000 and 1,000 of the sample."""
+    if folder is None:
+        images, labels = _labelled(FASHION_MNIST, FASHION_MNIST_LABELS, classes)
+        return [(images[:4000], labels[:4000]), (images[4000:], labels[4000:])]
+
+    def find(prefix: str) -> Path:
+        files = sorted(file for file in folder.glob(f"{prefix}*") if file.is_file())
+        if not files:
+            raise ValueError(f"{folder} has no file whose name starts with {prefix}")
+        return files[0]
+
+    return [_labelled(find(f"{part}-images"), find(f"{part}-labels"), classes) for part in ("train", "t10k")]
+
+
+def _labelled(image_file: Path, label_file: Path, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    images, labels = _read_idx(image_file), _read_idx(label_file)
+    if images.shape[1:] != (28, 28) or labels.shape != images.shape[:1]:
+        raise ValueError(
+            f"expected (N, 28, 28) in {image_file} and (N,) in {label_file}, got {images.shape} and {labels.shape}"
+        )
+    if labels.max() >= classes:
+        raise ValueError(f"{label_file} has the label {labels.max()}; the classes are 0 to {classes - 1}")
+    return images[:, None], labels
+
+
+def _idx_images(path: Path) -> np.ndarray:
+    """(N, H, W) or (N, H, W, 3)."""
+    pixels = _read_idx(path)
+    if pixels.ndim < 3 or pixels.shape[3:] not in ((), (1,), (3,)):
+        hint = " (labels, perhaps)" if pixels.ndim == 1 else ""
+        raise ValueError(f"{path} holds shape {pixels.shape}{hint}; images are (N, H, W) or (N, H, W, 3)")
+    return pixels[..., 0] if pixels.shape[3:] == (1,) else pixels
+
+
 def _read_idx(path: Path) -> np.ndarray:
-    """(N, H, W) or (N, H, W, 3), from a file that may be gzipped."""
+    """An array of bytes, from a file that may be gzipped."""
     with path.open("rb") as file:
         compressed = file.read(2) == b"\x1f\x8b"
     try:
@@ -75,13 +111,12 @@ def _read_idx(path: Path) -> np.ndarray:
             if magic[2] != 0x08:
                 raise ValueError(f"{path} holds IDX type {magic[2]:#04x}; images must be unsigned bytes (0x08)")
             shape = struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
-            if len(shape) < 3 or shape[3:] not in ((), (1,), (3,)) or 0 in shape:
-                hint = " (labels, perhaps)" if len(shape) == 1 else ""
-                raise ValueError(f"{path} holds shape {shape}{hint}; images are (N, H, W) or (N, H, W, 3)")
+            if 0 in shape:
+                raise ValueError(f"{path} is empty: its shape is {shape}")
             _check_size(path, math.prod(shape))
             data = file.read(math.prod(shape) + 1)
     except (EOFError, gzip.BadGzipFile, zlib.error, struct.error) as error:
         raise ValueError(f"{path} is damaged or cut short: {error}") from None
     if len(data) != math.prod(shape):
         raise ValueError(f"{path} is damaged or cut short: its header says {shape}, which its length does not match")
-    return np.frombuffer(data, np.uint8).reshape(shape if shape[3:] == (3,) else shape[:3])
+    return np.frombuffer(data, np.uint8).reshape(shape)

@@ -1,0 +1,46 @@
+"""What the examples' command lines share."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import pycudnn
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not at least 1")
+    return int(text)
+
+
+def new_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the pictures (default: out)")
+    parser.add_argument("--device", choices=["auto", "gpu", "cpu"], default="auto", help="auto takes a GPU if it can")
+    return parser
+
+
+def _choose_gpu(wish: str) -> bool:
+    if wish != "cpu":
+        try:
+            print(f"Device: GPU, {pycudnn.device_name()}")
+            return True
+        except pycudnn.UnavailableError:
+            if wish == "gpu":
+                raise
+    print("Device: CPU" + (" (`make info` says why no GPU is used)" if wish == "auto" else ""))
+    return False
+
+
+def launch(
+    run: Callable[[argparse.Namespace, bool], None], parser: argparse.ArgumentParser, arguments: Sequence[str] | None
+) -> None:
+    """Call `run(options, whether to use the GPU)`, and turn bad input into a message."""
+    options = parser.parse_args(arguments)
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+        run(options, _choose_gpu(options.device))
+    except (OSError, ValueError, pycudnn.Error) as error:
+        # File names are the user's text, and must not act on the terminal.
+        sys.exit("error: " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error)))
