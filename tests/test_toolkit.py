@@ -101,7 +101,7 @@ def test_every_kernel_compiles(dtype, architecture):
     cubins = [compile_cubin(source, architecture) for source in kernels_for(dtype) | {race.SOURCE}]
     assert all(map(_is_whole, cubins))
     for file in Path(pycudnn.__file__).parent.rglob("*.cu"):
-        for name in re.findall(r"^(?:KERNEL\(\w+\)|extern .* void) (\w+)\(", file.read_text(), re.MULTILINE):
+        for name in re.findall(r"^(?:KERNEL\(.+?\)|extern .* void) (\w+)\(", file.read_text(), re.MULTILINE):
             assert any(f".text.{name}\0".encode() in cubin for cubin in cubins), name
 
 

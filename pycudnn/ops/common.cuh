@@ -10,7 +10,8 @@ typedef unsigned long long u64;
 
 #define INLINE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll") for
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// The threads in a block and, optionally, how many blocks should fit on a multiprocessor.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define INFINITE __int_as_float(0x7f800000)
 
 // The 16-bit floats only store. Arithmetic happens in float.

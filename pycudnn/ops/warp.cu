@@ -17,7 +17,7 @@ INLINE A filter_tap(const Strided<const P>& filter, int image, int y, int x, int
 
 #if defined(warp_forward_IS_WANTED)
 
-KERNEL(256) warp_forward(Sizes s, Strided<T> out, Strided<const T> image, Strided<const F> flow,
+KERNEL(256, BLOCKS) warp_forward(Sizes s, Strided<T> out, Strided<const T> image, Strided<const F> flow,
                          Strided<const P> filter) {
     wait_for_inputs();
     Pixel p(s);
@@ -46,7 +46,7 @@ KERNEL(256) warp_forward(Sizes s, Strided<T> out, Strided<const T> image, Stride
 #elif defined(warp_image_gradient_IS_WANTED)
 
 // A gather over the flow's lists. A thread keeps the sums of all its channels, so it walks the lists once.
-KERNEL(256) warp_image_gradient(Sizes s, Strided<T> d_image, Strided<const T> gradient, Strided<const F> flow,
+KERNEL(256, BLOCKS) warp_image_gradient(Sizes s, Strided<T> d_image, Strided<const T> gradient, Strided<const F> flow,
                                 Strided<const P> filter, Lists lists) {
     constexpr int STRIDE = LANES * WIDTH, TURNS = SHARE / STRIDE;
     wait_for_inputs();
@@ -77,7 +77,7 @@ KERNEL(256) warp_image_gradient(Sizes s, Strided<T> d_image, Strided<const T> gr
 // With SCATTER it also adds the image's gradient to zeros, by atomics. That saves a second reading of the
 // filter, which is most of the traffic when channels are few. Where the next thread's window is one pixel
 // further on, as it mostly is, a thread hands it their common taps, and so makes one atomic for a row of K.
-KERNEL(256) warp_backward(Sizes s, Strided<T> d_image, Strided<F> d_flow, Strided<P> d_filter,
+KERNEL(256, BLOCKS) warp_backward(Sizes s, Strided<T> d_image, Strided<F> d_flow, Strided<P> d_filter,
                           Strided<const T> gradient, Strided<const T> image, Strided<const F> flow,
                           Strided<const P> filter) {
     wait_for_inputs();

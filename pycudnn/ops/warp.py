@@ -21,6 +21,8 @@ _MOST_LANES = 8
 #: The most channels for one thread, when blocks share a tile.
 _FORWARD_CHANNELS = 64
 _GATHERED_CHANNELS = 32
+#: How many blocks should fit on a multiprocessor, where the window is small enough for their registers.
+_BLOCKS = {"warp_forward": 4, "warp_image_gradient": 2, "warp_backward": 3}
 
 
 def check_warp(image: Any, flow: Any, filter: Any) -> int:
@@ -57,6 +59,7 @@ class _Warp:
         shares = 1 if most is None else ceil_div(turns, most // width)
         macros: dict[str, Any] = {f"{name}_IS_WANTED": 1, "WIDTH": width, "SCATTER": scatter, "T": self.image.dtype}
         macros["SHARE"] = 0 if most is None else ceil_div(turns, shares) * lanes * width
+        macros["BLOCKS"] = _BLOCKS[name] if self.launcher.size <= 4 and self.launcher.arithmetic.itemsize == 4 else 1
         macros["P"] = (self.image if self.filter is None else self.filter).dtype
         self.launcher("warp.cu", name, *arguments, lanes=lanes, shares=shares, **macros)
 
