@@ -9,11 +9,14 @@ from pycudnn.runtime.stream import Stream, device_name, get_device, memory_stats
 from pycudnn.settings import config, configure
 from pycudnn.tensor import Tensor, asarray, empty, full, ones, zeros
 from pycudnn.tuning.cache import cache
+from pycudnn.tuning.entry import Candidate, Entry
 
 __all__ = [
+    "Candidate",
     "CaptureError",
     "CudaError",
     "CudnnError",
+    "Entry",
     "Error",
     "OutOfMemoryError",
     "Stream",

@@ -1,9 +1,11 @@
 """The `pycudnn` command."""
 
 import argparse
+import os
+import sys
 from collections.abc import Callable, Sequence
 
-from pycudnn import cublaslt
+from pycudnn import cache_cli, cublaslt
 from pycudnn.cudnn import library as cudnn
 from pycudnn.errors import Error
 from pycudnn.runtime.compiler import cache_directory
@@ -51,5 +53,12 @@ def info() -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="pycudnn", description="The GPU under pycudnn-nn.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("info", help="show the device, driver and libraries").set_defaults(run=info)
-    parser.parse_args(arguments).run()
+    commands.add_parser("info", help="show the device, driver and libraries").set_defaults(run=lambda _: info())
+    cache_cli.add_commands(commands.add_parser("cache", help="inspect and manage the algorithm cache"))
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except BrokenPipeError:  # as in `pycudnn cache list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (Error, ValueError, OSError) as error:
+        parser.exit(1, f"pycudnn: {error}\n")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -21,6 +21,10 @@ class Config:
     allow_tf32: bool = False
     #: The most bytes of workspace that an algorithm may ask for; None for no limit.
     workspace_limit: int | None = 1 << 30
+    #: The seconds that may go on timing further sizes of layers that were timed before; None for no limit.
+    tuning_budget: float | None = 0.5
+    #: Read and write the algorithm cache's file.
+    disk_cache: bool = True
     #: Log each choice to the "pycudnn" logger.
     verbose: bool = False
 
@@ -30,6 +34,9 @@ class Config:
             raise ValueError(f"there is no setting {name!r}; the settings are {', '.join(names)}")
         if name == "workspace_limit":
             check_workspace_limit(value)
+        elif name == "tuning_budget":
+            if value is not None and not (isinstance(value, Real) and float(value) >= 0):
+                raise ValueError(f"tuning_budget must be a number of seconds, or None; got {value!r}")
         elif value not in (True, False):
             raise TypeError(f"{name} must be True or False, got {value!r}")
         vars(self)[name] = value

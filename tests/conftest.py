@@ -1,15 +1,31 @@
 """One suite for both devices. Without a GPU its GPU half is skipped, and counted."""
 
 import importlib.util
+import os
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nn
 import pycudnn
+from pycudnn.runtime.compiler import cache_directory
 
 HAS_GPU = pycudnn.device_count() > 0
 HAS_TOOLKIT = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.core"))
+
+
+def pytest_configure(config):
+    """Each process keeps its algorithms in a folder of its own. Compiled kernels stay shared."""
+    kernels = (cache_directory() / "kernels").resolve()
+    kernels.mkdir(parents=True, exist_ok=True)
+    folder = tempfile.TemporaryDirectory(prefix="pycudnn-")
+    Path(folder.name, "kernels").symlink_to(kernels)
+    os.environ["PYCUDNN_CACHE_DIR"] = folder.name
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(pycudnn.cache.clear)  # so that nothing is left to write at exit
+    pycudnn.config.tuning_budget = None  # or a test's engines would depend on how long the tests before it took
 
 
 def pytest_collection_modifyitems(items):
@@ -18,6 +34,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("toolkit") and not HAS_TOOLKIT:
             item.add_marker(pytest.mark.skip(reason="needs the cu12 or cu13 extra"))
+        if item.get_closest_marker("alone") and int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)) > 1:
+            item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run pytest -m alone"))
 
 
 class Device:
@@ -49,6 +67,22 @@ def gpu():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def cache():
+    """The algorithm cache, empty before the test and after it."""
+    pycudnn.cache.clear()
+    if HAS_GPU:
+        pycudnn.trim_memory()
+    yield pycudnn.cache
+    pycudnn.cache.clear()
+
+
+@pytest.fixture(autouse=True)
+def no_algorithms_on_disk():
+    for file in cache_directory().glob("algorithms-*"):
+        file.unlink()
 
 
 @pytest.fixture(autouse=True)

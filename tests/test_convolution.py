@@ -92,14 +92,7 @@ def test_configure_restores_the_settings():
         pass
     with pycudnn.configure(workspace_limit=0) as config:
         assert config.workspace_limit == 0
-    assert pycudnn.config == type(config)()
-
-
-@pytest.fixture
-def cache():
-    pycudnn.cache.clear()
-    pycudnn.trim_memory()
-    return pycudnn.cache
+    assert pycudnn.config == type(config)(tuning_budget=None)
 
 
 @pytest.mark.gpu
@@ -115,7 +108,7 @@ class TestAlgorithms:
         assert {entry.problem.operation for entry in entries} == {"forward", "backward_data", "backward_filter"}
         for entry in entries:
             times = [candidate.time_us for candidate in entry.candidates if candidate.time_us is not None]
-            assert entry.timed == timed == bool(times) and times == sorted(times)
+            assert (entry.source == "timed") == timed == bool(times) and times == sorted(times)
 
     @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("float32", 1e-5), ("bfloat16", 2e-2)])
     def test_every_candidate_can_be_pinned_and_is_right(self, dtype, tolerance, cache, gpu, rng):
@@ -127,6 +120,8 @@ class TestAlgorithms:
             ]
             for candidate in entry.candidates:
                 close(passes(layer.resetMode().setMode(**{keyword: candidate}), *operands), want, tolerance)
+                used = layer.algorithms(operands[0])[entry.problem.operation]
+                assert (used.source, used.engine, used.knobs) == ("pinned", candidate.engine, candidate.knobs)
         with pytest.raises(ValueError, match="expected a candidate for forward, got one for backward_filter"):
             layer.setMode(candidate)
 
@@ -134,14 +129,14 @@ class TestAlgorithms:
         layer, (x, dy), _ = case(nn.SpatialFullConvolution, gpu, rng)
         layer.setMode(bdmode=1).forward(x)
         layer.updateGradInput(x, dy)
-        found = [(entry.problem.operation, entry.deterministic, entry.timed) for entry in cache.entries()]
-        assert found == [("backward_data", True, False), ("forward", False, True)]
+        found = [(entry.problem.operation, entry.deterministic, entry.source) for entry in cache.entries()]
+        assert found == [("backward_data", True, "guessed"), ("forward", False, "timed")]
 
     def test_deterministic_neither_times_nor_varies(self, cache, gpu, rng):
         layer, operands, _ = case(nn.SpatialConvolution, gpu, rng)
         with pycudnn.configure(deterministic=True):
             close(passes(layer, *operands), passes(layer, *operands))
-        assert not any(entry.timed for entry in cache.entries())
+        assert len(cache.entries(source="guessed", deterministic=True)) == len(cache) == 3
         assert not any("NONDETERMINISTIC" in c.notes for entry in cache.entries() for c in entry.candidates)
 
     def test_tf32_only_when_allowed(self, cache, gpu, rng):
@@ -149,6 +144,7 @@ class TestAlgorithms:
         for allowed, tolerance in (True, 2e-3), (False, 1e-5):
             with pycudnn.configure(allow_tf32=allowed):
                 close(passes(layer, *operands), want, tolerance)
+        assert len(cache.entries(allow_tf32=True)) == len(cache.entries(allow_tf32=False)) == 3
         for entry in cache.entries():
             assert any("TENSOR_CORE" in candidate.notes for candidate in entry.candidates) == entry.allow_tf32
 
@@ -182,8 +178,8 @@ class TestAlgorithms:
         assert f"engine {cache.entries()[0].candidates[0].engine}" in caplog.text and "4x32x12x12" in caplog.text
 
     @pytest.mark.parametrize("own_streams", [False, True])
-    def test_threads_match_a_serial_run(self, own_streams, gpu, rng):
-        net, batches = small_net().cuda(), [[normal(rng, 4, 3, 8, 8), normal(rng, 4, 5)] for _ in range(4)]
+    def test_eight_threads_match_a_serial_run(self, own_streams, gpu, rng):
+        net, batches = small_net().cuda(), [[normal(rng, 4, 3, 8, 8), normal(rng, 4, 5)] for _ in range(8)]
 
         def work(batch):
             twin = net.clone()
@@ -194,5 +190,5 @@ class TestAlgorithms:
                 return work(batch)
 
         want = [work(batch) for batch in batches]
-        with ThreadPoolExecutor(4) as pool:
+        with ThreadPoolExecutor(8) as pool:
             close(list(pool.map(work_on_a_stream if own_streams else work, batches)), want, 1e-5)

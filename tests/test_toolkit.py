@@ -21,9 +21,8 @@ from pycudnn.runtime.compiler import compile_cubin
 from pycudnn.runtime.kernel import _is_whole
 from pycudnn.runtime.libraries import library_path
 from pycudnn.runtime.memory import Memory
-from pycudnn.tuning import race
-from pycudnn.tuning.cache import Key
-from pycudnn.tuning.find import build_plan, list_candidates
+from pycudnn.tuning import engines, race
+from pycudnn.tuning.find import Site
 from pycudnn.window import Window
 
 pytestmark = pytest.mark.toolkit
@@ -152,13 +151,17 @@ def test_constants_match_the_header():
 def test_plans_build_for_an_h100(x, w, window, operation, dtype):
     y = (x[0], w[0], *window.output_size(x[2:]))
     problem = convolution.problem_of(operation, x, w, y, window, np.dtype(dtype))
-    candidates = list_candidates(Key("H100", problem, True, False), H100)
+    key = Site("H100", H100).key(problem, True)
+    candidates = list(engines.candidates(key, H100))
     notes = {note for candidate in candidates for note in candidate.notes}
     assert notes.isdisjoint({"NONDETERMINISTIC", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"})
     if problem.groups == 1 and dtype != "float64":
         assert ("TENSOR_CORE" in notes) == (dtype != "float32")
     assert min(candidate.workspace for candidate in candidates) == 0
-    assert build_plan(problem, H100, candidates[0].engine, candidates[0].knobs).workspace == candidates[0].workspace
+    assert engines.confirmed_plan(key, H100, candidates[0]).workspace == candidates[0].workspace
+    suggested = engines.operation_graph(problem, H100).engines(enums.Heuristic.A)
+    notes_of = {engine.index: engine.notes for engine in suggested}
+    assert all(candidate.notes == notes_of.get(candidate.engine, candidate.notes) for candidate in candidates)
 
 
 def test_a_bad_status_raises():

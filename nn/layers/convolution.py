@@ -11,7 +11,7 @@ from nn.module import Number
 from pycudnn.cudnn.convolution import Operation
 from pycudnn.layout import Shape
 from pycudnn.settings import check_workspace_limit
-from pycudnn.tuning.cache import Candidate
+from pycudnn.tuning.entry import Candidate, Entry
 from pycudnn.tuning.find import Policy
 from pycudnn.window import Window
 
@@ -84,12 +84,21 @@ class Convolution(Affine):
 
     def createIODescriptors(self, input: Tree) -> Self:
         """Size `output` and choose all three algorithms for this input now, rather than at their first use."""
-        x, weight, window, shape = self._geometry(input)
+        x, _, _, shape = self._geometry(input)
         self.output = self._like(self._buffer("output", shape, self._arithmetic(), x), self._image(input))
-        data, result = (shape, x.shape) if self._transposed else (x.shape, shape)
-        for operation in _OPERATIONS:
-            operators(x).convolution_plan(operation, data, weight.shape, result, *self._how(window, operation))
+        self.algorithms(input)
         return self
+
+    def algorithms(self, input: Tree) -> dict[Operation, Entry]:
+        """What cuDNN's three operations use for this input, in `setMode`'s order. Empty on the CPU.
+
+        The algorithm in use is each entry's `best`. One that has not been chosen yet is chosen now.
+        """
+        x, weight, window, shape = self._geometry(input)
+        data, result = (shape, x.shape) if self._transposed else (x.shape, shape)
+        plan = operators(x).convolution_plan
+        found = {op: plan(op, data, weight.shape, result, *self._how(window, op)) for op in _OPERATIONS}
+        return {operation: entry for operation, entry in found.items() if entry is not None}
 
     def clearDesc(self) -> Self:
         """Nothing to drop: plans are kept by problem, outside the module, so none can be stale."""

@@ -11,6 +11,7 @@ from nn.reference.windows import canvas, padded, taps
 from pycudnn.cudnn.convolution import Operation
 from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
+from pycudnn.tuning.entry import Entry
 from pycudnn.tuning.find import Policy
 from pycudnn.window import Window
 
@@ -77,5 +78,6 @@ def convolution_backward_filter(
 
 def convolution_plan(
     operation: Operation, x: Shape, w: Shape, y: Shape, window: Window, dtype: DType, policy: Policy
-) -> None:
+) -> Entry | None:
     """NumPy has only one algorithm."""
+    return None

@@ -40,6 +40,28 @@ class Problem:
     padding: Shape
     dilation: Shape
 
+    def __post_init__(self) -> None:
+        for name in "input", "filter", "output", "stride", "padding", "dilation":  # NumPy's integers print otherwise
+            object.__setattr__(self, name, tuple(map(int, getattr(self, name))))
+
+    @property
+    def shapes(self) -> tuple[Shape, Shape, Shape]:
+        return self.input, self.filter, self.output
+
+    @property
+    def written(self) -> int:
+        """Which of `shapes` is the result's."""
+        return ("backward_data", "backward_filter", "forward").index(self.operation)
+
+    @property
+    def strides(self) -> tuple[Shape, ...]:
+        """Of each tensor, in elements. Operands of any other layout or alignment are repacked."""
+        return tuple(map(channels_last, self.shapes))
+
+    @property
+    def alignment(self) -> int:
+        return ALIGNMENT
+
     @property
     def groups(self) -> int:
         return self.input[1] // self.filter[1]
@@ -74,7 +96,7 @@ def describe(problem: Problem) -> Descriptor:
         return Attr[f"OPERATION_CONVOLUTION_{prefix}_{name}"]
 
     operation = Descriptor(kind).link(attribute("CONV_DESC"), convolution)
-    for number, (role, shape) in enumerate(zip(roles, (problem.input, problem.filter, problem.output))):
+    for number, (role, shape) in enumerate(zip(roles, problem.shapes)):
         operation.link(attribute(role), _tensor(number, shape, _DATA[problem.dtype]))
     scalar = Type.DOUBLE if double else Type.FLOAT
     return operation.set(attribute("ALPHA"), scalar, 1.0).set(attribute("BETA"), scalar, 0.0).finalize()

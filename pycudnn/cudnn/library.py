@@ -71,6 +71,11 @@ def version() -> str:
     return _dotted(cudnn().cudnnGetVersion())
 
 
+def cuda_version() -> int:
+    """The major version of CUDA that the library was built for."""
+    return cudnn().cudnnGetCudartVersion() // 1000
+
+
 class Handle:
     """A thread's cuDNN handle on one device.
 

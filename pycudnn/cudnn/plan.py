@@ -25,8 +25,9 @@ class Engine(NamedTuple):
 class Plan:
     """An engine, ready to run on one problem."""
 
-    def __init__(self, descriptor: Descriptor) -> None:
+    def __init__(self, descriptor: Descriptor, notes: tuple[str, ...]) -> None:
         self.descriptor = descriptor
+        self.notes = notes
         self.workspace: int = descriptor.get(Attr.EXECUTION_PLAN_WORKSPACE_SIZE, Type.INT64)[0]
         self.lock = threading.Lock()  # some engines keep launch state in their plan
 
@@ -87,12 +88,11 @@ class OperationGraph:
                 )
                 for choice in config.parts(Attr.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE, _MOST_ITEMS)
             )
-            notes = engine.get(Attr.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE, _MOST_ITEMS)
             behavior = engine.get(Attr.ENGINE_BEHAVIOR_NOTE, Type.BEHAVIOR_NOTE, _MOST_ITEMS)
             yield Engine(
                 engine.get(Attr.ENGINE_GLOBAL_INDEX, Type.INT64)[0],
                 tuple(knobs),
-                tuple(_NOTES.get(note, f"NOTE_{note}") for note in notes),
+                _notes(engine),
                 BehaviorNote.RUNTIME_COMPILATION in behavior,
             )
 
@@ -112,7 +112,12 @@ class OperationGraph:
         if choices:
             config.link(Attr.ENGINECFG_KNOB_CHOICES, *choices)
         plan = Descriptor(Kind.EXECUTION_PLAN).link(Attr.EXECUTION_PLAN_ENGINE_CONFIG, config.finalize())
-        return Plan(self._finalize(plan, Attr.EXECUTION_PLAN_HANDLE, Attr.EXECUTION_PLAN_DEVICEPROP))
+        return Plan(self._finalize(plan, Attr.EXECUTION_PLAN_HANDLE, Attr.EXECUTION_PLAN_DEVICEPROP), _notes(engine))
+
+
+def _notes(engine: Descriptor) -> tuple[str, ...]:
+    notes = engine.get(Attr.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE, _MOST_ITEMS)
+    return tuple(_NOTES.get(note, f"NOTE_{note}") for note in notes)
 
 
 def describe_device(device: int) -> str:

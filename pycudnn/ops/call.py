@@ -7,7 +7,7 @@ costs one lookup.
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
@@ -34,8 +34,10 @@ _SCRATCH_ALIGNMENT = 256
 class Call:
     """The launches of one operator call, while they are being worked out."""
 
-    def __init__(self, stream: Stream, outputs: list[DeviceArray]) -> None:
+    def __init__(self, stream: Stream, outputs: list[DeviceArray], key: Hashable = None) -> None:
         self.stream = stream
+        #: Its place in `stream.calls`. A step that takes it out has the next call prepared afresh.
+        self.key = key
         self.outputs = outputs
         self.multiprocessors = stream.device.multiprocessors
         self.steps: list[Step] = []
@@ -80,7 +82,7 @@ def operator(outputs: int) -> Callable[[Callable[Concatenate[Call, P], None]], C
             with stream.lock:
                 steps = stream.calls.get(key)
                 if steps is None:
-                    steps = _prepared(prepare, operands, outputs, stream)
+                    steps = _prepared(prepare, operands, outputs, stream, key)
                     if len(stream.calls) >= _MOST_CALLS:
                         del stream.calls[next(iter(stream.calls))]
                     stream.calls[key] = steps
@@ -101,7 +103,9 @@ def _arrays(operands: tuple[Any, ...]) -> list[DeviceArray]:
     return [item for item in operands if isinstance(item, DeviceArray)]
 
 
-def _prepared(prepare: Callable[..., None], operands: tuple[Any, ...], count: int, stream: Stream) -> list[Step]:
+def _prepared(
+    prepare: Callable[..., None], operands: tuple[Any, ...], count: int, stream: Stream, key: Hashable
+) -> list[Step]:
     for array in _arrays(operands):
         if array.device != stream.device.index:
             raise ValueError(
@@ -113,13 +117,13 @@ def _prepared(prepare: Callable[..., None], operands: tuple[Any, ...], count: in
         if not array._writable:
             raise ValueError(f"cannot write to a read-only or broadcast Tensor, of shape {array.shape}")
     while True:
-        sizes = [buffer.size for buffer in stream.buffers.values()]
-        call = Call(stream, outputs)
+        moves = stream.moves
+        call = Call(stream, outputs, key)
         prepare(call, *operands)
         for finish in call.afterwards:
             finish()
         # A buffer that grew has moved, leaving the earlier steps with stale addresses.
-        if sizes == [buffer.size for buffer in stream.buffers.values()]:
+        if moves == stream.moves:
             return call.steps
 
 

@@ -4,7 +4,9 @@ x is (N, C, spatial...), w is (K, C / groups, spatial...) and y is (N, K, spatia
 strides and float type: they are brought to `dtype`, in which cuDNN works.
 """
 
+import math
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 from pycudnn import dtypes, layout
@@ -21,11 +23,15 @@ from pycudnn.ops.source import index_type, kernel
 from pycudnn.ops.staging import is_packed, readable
 from pycudnn.ops.walk import float_arithmetic
 from pycudnn.runtime.stream import current_stream
-from pycudnn.tuning.find import Policy, find
+from pycudnn.tuning.engines import MOST_PLANS
+from pycudnn.tuning.entry import Entry
+from pycudnn.tuning.find import Choice, Policy, Site, find
 from pycudnn.window import Window
 
 #: Tensor cores take 16-bit channels in eights.
 _CHANNEL_MULTIPLE = 8
+#: cuDNN is given no tensor of this many elements. There its fast filter gradients add up in 16 bits.
+_TOO_MANY = 2**31
 
 
 @operator(outputs=1)
@@ -40,7 +46,8 @@ def convolution_forward(
     policy: Policy,
 ) -> None:
     """y = the cross-correlation of x with w, plus the bias."""
-    _overwrite(call, y, bias, "forward", (x, w, y), window, dtype, policy)
+    for x_part, y_part in _parts(x, w, y, window, dtype):
+        _overwrite(call, y_part, bias, "forward", (x_part, w, y_part), window, dtype, policy)
 
 
 @operator(outputs=1)
@@ -55,7 +62,8 @@ def convolution_backward_data(
     policy: Policy,
 ) -> None:
     """dx = the gradient of x. With a bias on top, this is the forward pass of a transposed convolution."""
-    _overwrite(call, dx, bias, "backward_data", (dx, w, dy), window, dtype, policy)
+    for dx_part, dy_part in _parts(dx, w, dy, window, dtype):
+        _overwrite(call, dx_part, bias, "backward_data", (dx_part, w, dy_part), window, dtype, policy)
 
 
 @operator(outputs=1)
@@ -73,17 +81,41 @@ def convolution_backward_filter(
 
     The addition is a pass of its own: cuDNN fixes alpha in the plan, and cannot add 16-bit results to float32.
     """
-    fresh = _convolve(call, None, "backward_filter", (x, dw, dy), window, dtype, policy)
-    add_pointwise(call, dw, add_scaled, float_arithmetic(dw), [dw, fresh, float(scale)])
+    for x_part, dy_part in _parts(x, dw, dy, window, dtype):
+        fresh = _convolve(call, None, "backward_filter", (x_part, dw, dy_part), window, dtype, policy)
+        add_pointwise(call, dw, add_scaled, float_arithmetic(dw), [dw, fresh, float(scale)])
 
 
 def convolution_plan(
     operation: Operation, x: Shape, w: Shape, y: Shape, window: Window, dtype: DType, policy: Policy
-) -> None:
-    """Choose the algorithm for one pass now, so that its first call need not."""
+) -> Entry | None:
+    """Choose the algorithm for one pass now, so that its first call need not. It is the result's `best`."""
+    count = samples_at_once(problem_of(operation, x, w, y, window, dtype))
+    problem = problem_of(operation, (count, *x[1:]), w, (count, *y[1:]), window, dtype)
     stream = current_stream()
     with stream.lock:
-        find(problem_of(operation, x, w, y, window, dtype), policy, stream)
+        return find(problem, policy, Site.of(stream)).entry()
+
+
+def samples_at_once(problem: Problem) -> int:
+    """The whole batch, unless that is too large for cuDNN."""
+    batch, sample = problem.input[0], max(math.prod(problem.input[1:]), math.prod(problem.output[1:]))
+    if (largest := max(sample, math.prod(problem.filter))) >= _TOO_MANY:
+        raise ValueError(f"{problem}: one sample and the filter must each have fewer than 2^31 elements, got {largest}")
+    if batch * sample < _TOO_MANY:
+        return batch
+    return ceil_div(batch, ceil_div(batch, max(1, _TOO_MANY // 2 // sample)))
+
+
+def _parts(
+    x: DeviceArray, w: DeviceArray, y: DeviceArray, window: Window, dtype: DType
+) -> Iterator[tuple[DeviceArray, ...]]:
+    batch, count = x.shape[0], samples_at_once(problem_of("forward", x.shape, w.shape, y.shape, window, dtype))
+    if count == batch:
+        yield x, y
+        return
+    for start in range(0, batch, count):
+        yield tuple(a._view((min(count, batch - start), *a.shape[1:]), a._steps, start * a._steps[0]) for a in (x, y))
 
 
 def problem_of(operation: Operation, x: Shape, w: Shape, y: Shape, window: Window, dtype: DType) -> Problem:
@@ -120,21 +152,34 @@ def _convolve(
 ) -> DeviceArray:
     """Run one pass on (x, w, y). The result is in `out` if cuDNN can write there, and otherwise in scratch."""
     problem = problem_of(operation, arrays[0].shape, arrays[1].shape, arrays[2].shape, window, dtype)
-    plan = find(problem, policy, call.stream)
-    shapes = (problem.input, problem.filter, problem.output)
-    written = ("backward_data", "backward_filter", "forward").index(operation)
-    staged = []
-    for place, (array, shape) in enumerate(zip(arrays, shapes)):
+    written, staged = problem.written, []
+    for place, (array, shape) in enumerate(zip(arrays, problem.shapes)):
         if place != written:
             staged.append(readable(call, array, dtype) if shape == array.shape else _pad(call, array, shape, dtype))
         elif array is out and shape == array.shape and is_packed(array, dtype):
             staged.append(array)
         else:
             staged.append(call.scratch(shape, dtype))
-    addresses = [array._address for array in staged]
-    call.steps.append(Execution(plan, call.stream.device.index, addresses, call.workspace(plan.workspace)))
+    # Scratch is a must and workspace is not, so the choice comes last.
+    _add_execution(call, find(problem, policy, Site.of(call.stream)), [array._address for array in staged])
     result = staged[written]
     return result if result is out else result._view(arrays[written].shape, result._steps)
+
+
+def _add_execution(call: Call, choice: Choice, addresses: list[int]) -> None:
+    stream, key, record, expired = call.stream, call.key, choice.record, choice.expired
+    execute = Execution(choice.plan, stream.device.index, addresses, call.workspace(choice.plan.workspace))
+    if len(stream.plans) >= MOST_PLANS:
+        stream.forget_calls()
+    stream.plans.add(choice.plan)
+
+    def step(handle: Any) -> None:
+        execute(handle)
+        record.hits += 1
+        if expired is not None and expired():
+            current_stream().calls.pop(key, None)
+
+    call.steps.append(step)
 
 
 def _pad(call: Call, array: DeviceArray, shape: Shape, dtype: DType) -> DeviceArray:

@@ -57,6 +57,10 @@ def _allocate(size: int, queue: Queue) -> int:
 
 def _allocate_after_collecting(size: int, queue: Queue) -> int:
     gc.collect()
+    if (stream := thread.stream) is not None and stream.queue is queue:
+        with stream.lock:
+            if stream.buffers["workspace"].size:
+                stream.release("workspace")  # convolutions can do with less
     cu.cuStreamSynchronize(queue.handle)
     cu.cuMemPoolTrimTo(queue.device.pool, 0)
     try:
@@ -68,6 +72,15 @@ def _allocate_after_collecting(size: int, queue: Queue) -> int:
             f"{free / 2**20:.1f} MiB of {total / 2**20:.1f} MiB are free, and pycudnn is using "
             f"{pool_counter(queue, 'USED_MEM_CURRENT') / 2**20:.1f} MiB"
         ) from None
+
+
+def require_headroom(size: int, queue: Queue) -> None:
+    """Raise unless the driver has this much free outside the pool, if need be once the pool is trimmed."""
+    if cu.cuMemGetInfo()[0] < size:
+        cu.cuStreamSynchronize(queue.handle)
+        cu.cuMemPoolTrimTo(queue.device.pool, 0)
+        if (free := cu.cuMemGetInfo()[0]) < size:
+            raise OutOfMemoryError(f"only {free / 2**20:.1f} MiB are free on device {queue.device.index}")
 
 
 def pool_counter(queue: Queue, name: str, reset: bool = False) -> int:

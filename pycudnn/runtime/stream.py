@@ -2,15 +2,16 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
-from pycudnn.errors import CaptureError
+from pycudnn.errors import CaptureError, OutOfMemoryError
 from pycudnn.runtime.device import Device, device
 from pycudnn.runtime.driver import cu
-from pycudnn.runtime.memory import Allocation, pool_counter
+from pycudnn.runtime.memory import Allocation, pool_counter, require_headroom
 from pycudnn.runtime.queue import Queue, thread
 
 #: One launch, ready to be sent to the CUDA stream that it is given.
@@ -18,6 +19,10 @@ Step = Callable[[Any], None]
 
 #: How many counters a stream has for kernels whose last block finishes the job (`is_last` in common.cuh).
 TICKETS = 1024
+#: The seconds for which a workspace that could not be had is not asked for again.
+_PATIENCE = 30.0
+#: What a workspace must leave free, for kernels that have yet to be loaded.
+_HEADROOM = 16 << 20
 
 
 class Stream:
@@ -46,6 +51,11 @@ class Stream:
         self.lock = threading.RLock()
         #: Prepared operator calls. They hold addresses within the buffers, so they go when a buffer moves.
         self.calls: dict[Hashable, list[Step]] = {}
+        #: The cuDNN plans that the prepared calls keep alive.
+        self.plans: set[object] = set()
+        #: How often a buffer has moved.
+        self.moves = 0
+        self._refused_size, self._retry_time = 0, 0.0
         #: "workspace" is for cuDNN and cuBLASLt; "scratch" for partial sums and repacked operands.
         self.buffers = {"workspace": Allocation(0, queue), "scratch": Allocation(0, queue)}
         self.tickets = Allocation(4 * TICKETS, queue)
@@ -61,8 +71,31 @@ class Stream:
             self.buffers[name] = Allocation(size, self.queue)
         return self.buffers[name].address
 
-    def release(self, name: str) -> None:
+    def offers_workspace(self, size: int) -> bool:
+        """Grow the workspace if there is room. A refusal is remembered, since it drops all the prepared calls."""
+        if size <= self.buffers["workspace"].size:
+            return True
+        if size >= self._refused_size and not self.may_have_room():
+            return False
+        try:
+            self.reserve("workspace", size)
+            require_headroom(_HEADROOM, self.queue)
+        except OutOfMemoryError:
+            self.release("workspace")
+            self._refused_size, self._retry_time = size, time.monotonic() + _PATIENCE
+            return False
+        return True
+
+    def may_have_room(self) -> bool:
+        return time.monotonic() >= self._retry_time
+
+    def forget_calls(self) -> None:
         self.calls.clear()
+        self.plans.clear()
+
+    def release(self, name: str) -> None:
+        self.forget_calls()
+        self.moves += 1
         self.buffers[name] = Allocation(0, self.queue)
 
     def write(self, address: int, data: bytes) -> None:
@@ -189,5 +222,6 @@ def trim_memory() -> None:
     with stream.lock:
         for name in stream.buffers:
             stream.release(name)
+        stream._retry_time = 0.0
     stream.synchronize()
     cu.cuMemPoolTrimTo(stream.device.pool, 0)

@@ -1,95 +1,268 @@
-"""The algorithm cache: for each problem, cuDNN's candidates from best to worst."""
+"""The algorithm cache: this process's rankings, in front of the file that all processes share."""
 
+import atexit
+import os
 import threading
-from collections import OrderedDict
-from dataclasses import dataclass
-from typing import NamedTuple
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, get_args
+from weakref import WeakValueDictionary
 
-from pycudnn.cudnn.convolution import Operation, Problem
-from pycudnn.cudnn.plan import Knobs
+from pycudnn.cudnn.convolution import Operation
+from pycudnn.runtime.compiler import cache_directory
+from pycudnn.settings import config
+from pycudnn.tuning import schema, store
+from pycudnn.tuning.budget import budget
+from pycudnn.tuning.entry import Candidate, Entry, Source
+from pycudnn.tuning.store import DamagedError, Store, StoreError
 
-_MOST_ENTRIES = 4096
+_MOST_RECORDS = 4096
+_MOST_IMPORT_BYTES = 64 << 20
 
-
-@dataclass(frozen=True)
-class Candidate:
-    """One algorithm for one problem. A convolution's `setMode` takes it."""
-
-    operation: Operation
-    #: cuDNN's index of the engine. Indices belong to one operation and one version of cuDNN.
-    engine: int
-    knobs: Knobs
-    #: cuDNN's numerical notes, such as "TENSOR_CORE" and "NONDETERMINISTIC".
-    notes: tuple[str, ...]
-    #: In bytes.
-    workspace: int
-    #: None unless it was timed.
-    time_us: float | None = None
-
-
-class Key(NamedTuple):
-    device: str
-    problem: Problem
-    deterministic: bool
-    allow_tf32: bool
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A ranking. A call takes the first candidate that fits its workspace limit."""
-
-    #: The name of the card.
-    device: str
-    problem: Problem
-    deterministic: bool
-    allow_tf32: bool
-    candidates: tuple[Candidate, ...]
-
-    @property
-    def timed(self) -> bool:
-        """Whether the ranking comes from timing rather than from cuDNN's heuristics."""
-        return self.candidates[0].time_us is not None
+_FILTERS: dict[str, Callable[[Entry, Any], bool]] = {
+    "id": lambda entry, start: entry.id.startswith(start),
+    "operation": lambda entry, value: entry.problem.operation == value,
+    "dtype": lambda entry, value: entry.problem.dtype == value,
+    "source": lambda entry, value: entry.source == value,
+    "device": lambda entry, part: part.lower() in entry.device.lower(),
+    "cudnn": lambda entry, start: f"{entry.cudnn}.".startswith(f"{start}."),
+    "deterministic": lambda entry, value: entry.deterministic == value,
+    "allow_tf32": lambda entry, value: entry.allow_tf32 == value,
+}
+#: The values that some of the filters can take.
+CHOICES = {"operation": get_args(Operation), "dtype": schema.DTYPES, "source": get_args(Source)}
 
 
-class Ranking(NamedTuple):
-    candidates: tuple[Candidate, ...]
-    #: The largest workspace limit under which a race has been run; -1 if none has.
-    raced_within: float = -1
+@dataclass(eq=False)
+class Record:
+    """An entry in use. Prepared calls hold it, and count their hits on it."""
+
+    entry: Entry
+    hits: int = 0
+    #: What the file has been told.
+    saved: Entry | None = None
+    saved_hits: int = 0
+    #: What was chosen with `config.disk_cache` off never reaches the file.
+    private: bool = field(default_factory=lambda: not config.disk_cache)
+    #: Whether the entry lists every candidate. A guess stops after the first few.
+    complete: bool = False
+    #: Whether it has earned a search.
+    due: bool = False
+    #: Candidates that could not be checked, since no other engine would run.
+    unwitnessed: set[Candidate] = field(default_factory=set)
+    #: After a search has run out of memory, the next one waits for this many hits.
+    retry_at: int = 0
+
+    def unsaved(self) -> Entry:
+        return replace(self.entry, hits=self.hits - self.saved_hits)
 
 
 class AlgorithmCache:
-    """The rankings of this process. The least recently used go when there are more than 4,096."""
+    """Every choice of algorithm, of this process and of those before it. It needs no GPU.
+
+    Filters are keywords: `operation`, `dtype`, `source`, `deterministic`, `allow_tf32`, `device` (a part of
+    the name), `cudnn` (such as "9.19") and `id` (its start).
+    """
 
     def __init__(self) -> None:
-        self._rankings: OrderedDict[Key, Ranking] = OrderedDict()
-        self._lock = threading.Lock()
+        #: Held throughout a search too, so that two threads neither repeat nor disturb each other's timing.
+        self._lock = threading.RLock()
+        self._records: WeakValueDictionary[str, Record] = WeakValueDictionary()
+        self._recent: OrderedDict[str, Record] = OrderedDict()
+        #: Part of the key of every prepared call.
         self._generation = 0
+        self._warned: set[Path] = set()
 
-    def entries(self) -> list[Entry]:
-        """Every ranking, least recently used first."""
-        with self._lock:
-            return [Entry(*key, ranking.candidates) for key, ranking in self._rankings.items()]
+    @property
+    def path(self) -> Path | None:
+        """The file, or None if `config.disk_cache` is off."""
+        return cache_directory() / store.FILE_NAME if config.disk_cache else None
 
-    def clear(self) -> None:
-        """Forget everything, so that each convolution chooses again at its next call."""
+    def entries(self, **filters: Any) -> list[Entry]:
+        """The entries that pass all the filters, least recently chosen first."""
+        matches = _matcher(filters)
         with self._lock:
-            self._rankings.clear()
-            self._generation += 1
+            found = {entry.id: entry for entry in self._read()}
+            for id, record in {**self._records, **self._recent}.items():
+                found[id] = _merged(record, found.pop(id, None))
+            found.update((id, found.pop(id)) for id in self._recent)
+        return [*filter(matches, found.values())]
+
+    def stats(self, **filters: Any) -> dict[str, Any]:
+        """The file's `path`, `bytes` and `limit`, and counts of `entries`, of each source and of `hits`."""
+        entries, path = self.entries(**filters), self.path
+        sources = Counter(entry.source for entry in entries)
+        return {
+            "path": path and str(path),
+            "bytes": os.path.getsize(path) if path and os.path.isfile(path) else 0,
+            "limit": store.MOST_BYTES,
+            "entries": len(entries),
+            **{source: sources[source] for source in get_args(Source)},
+            "hits": sum(entry.hits for entry in entries),
+        }
+
+    def clear(self, **filters: Any) -> int:
+        """Forget entries, on disk too, so that they are chosen again. Returns how many. Live graphs keep theirs."""
+        with self._lock:
+            ids = [entry.id for entry in self.entries(**filters)]
+            if (path := self.path) and os.path.exists(path):
+                _change(path, lambda file: file.delete(ids if filters else None))
+            self._drop(ids)
+            if not filters:
+                self._warned.clear()
+                budget.reset()
+        return len(ids)
+
+    def export(self, file: str | os.PathLike[str], **filters: Any) -> int:
+        """Write entries to a JSON file. Returns how many."""
+        entries = self.entries(**filters)
+        if self.path and Path(file).resolve() == self.path.resolve():
+            raise ValueError(f"cannot export to {file}, which is the cache itself")
+        Path(file).write_text(schema.dumps(entries) + "\n", encoding="utf-8")
+        return len(entries)
+
+    def import_(self, file: str | os.PathLike[str]) -> int:
+        """Add an exported file's entries, and return how many. A bad file raises ValueError and changes nothing."""
+        entries = _read_export(Path(file))
+        with self._lock:
+            if path := self.path:
+                self._save()
+                _change(path, lambda file: file.write([(entry, True) for entry in entries], add_hits=False))
+                self._drop([entry.id for entry in entries])
+            else:
+                timed = [entry for entry in entries if entry.source == "timed"]
+                self._drop([entry.id for entry in timed])
+                for entry in timed:
+                    self._add(Record(entry, entry.hits, complete=True))
+        return len(entries)
 
     def __len__(self) -> int:
-        return len(self._rankings)
+        return len(self.entries())
 
-    def _get(self, key: Key) -> Ranking | None:
-        with self._lock:
-            if key in self._rankings:
-                self._rankings.move_to_end(key)
-            return self._rankings.get(key)
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.entries())
 
-    def _put(self, key: Key, ranking: Ranking) -> None:
-        with self._lock:
-            self._rankings[key] = ranking
-            if len(self._rankings) > _MOST_ENTRIES:
-                self._rankings.popitem(last=False)
+    # For the search, which holds the lock
+
+    def _get(self, id: str, from_disk: bool) -> Record | None:
+        """Only timed rankings come back from the disk. Guesses and pins are there to be inspected."""
+        if (record := self._records.get(id)) is not None:
+            return self._add(record)
+        for entry in self._read(id) if from_disk else ():
+            if entry.source == "timed":
+                return self._add(Record(entry, saved=entry, complete=True))
+        return None
+
+    def _add(self, record: Record) -> Record:
+        id = record.entry.id
+        self._records[id] = self._recent[id] = record
+        self._recent.move_to_end(id)
+        if len(self._recent) > _MOST_RECORDS:
+            self._save()
+            for _ in range(_MOST_RECORDS // 4):
+                self._recent.popitem(last=False)
+        return record
+
+    def _discard(self, record: Record, reason: str) -> None:
+        """Forget a ranking that cuDNN contradicts."""
+        self._drop([record.entry.id])
+        with self._tolerantly() as path:
+            self._warn(f"the algorithm cache's entry for {record.entry.problem} is wrong: {reason}")
+            if path:
+                Store(path).delete([record.entry.id])
+
+    def _drop(self, ids: list[str]) -> None:
+        for id in ids:
+            self._records.pop(id, None)
+            self._recent.pop(id, None)
+        self._generation += 1
+
+    def _read(self, id: str | None = None) -> list[Entry]:
+        entries: list[Entry] = []
+        with self._tolerantly() as path:
+            if path:
+                entries, faults = Store(path).read(id)
+                if faults:
+                    self._warn(f"the algorithm cache {path} has a damaged entry: {faults[0]}")
+        return entries
+
+    def _save(self, *records: Record) -> None:
+        """Write what is new in these records, or in all."""
+        with self._lock, self._tolerantly() as path:
+            news = [
+                (record, record.unsaved())
+                for record in records or list(self._records.values())
+                if not record.private and (record.saved is not record.entry or record.hits != record.saved_hits)
+            ]
+            if path and news:
+                updates = [(entry, record.saved is not record.entry) for record, entry in news]
+                _change(path, lambda file: file.write(updates), self._warn)
+                for record, entry in news:
+                    record.saved, record.saved_hits = record.entry, record.saved_hits + entry.hits
+
+    @contextmanager
+    def _tolerantly(self) -> Iterator[Path | None]:
+        try:
+            yield self.path
+        except StoreError as error:
+            self._warn(str(error))
+
+    def _warn(self, trouble: str) -> None:
+        """Once for each folder."""
+        if (folder := cache_directory()) not in self._warned:
+            self._warned.add(folder)
+            warnings.warn(f"{trouble}. Algorithms will be searched for again.", stacklevel=1)
+
+
+def _change(path: Path, action: Callable[[Store], None], warn: Callable[[str], None] = lambda _: None) -> None:
+    file = Store(path)
+    try:
+        action(file)
+    except DamagedError as error:
+        warn(str(error))
+        file.set_aside()
+        action(file)
+
+
+def _merged(record: Record, stored: Entry | None) -> Entry:
+    own = record.unsaved()
+    if stored is None:
+        return own
+    # Another process may have timed what this one has only guessed.
+    better = stored if stored.source == "timed" and own.source != "timed" else own
+    return replace(better, hits=stored.hits + own.hits)
+
+
+def _matcher(filters: dict[str, Any]) -> Callable[[Entry], bool]:
+    for name, value in filters.items():
+        if name not in _FILTERS:
+            raise TypeError(f"there is no filter {name!r}; the filters are {', '.join(_FILTERS)}")
+        if name in CHOICES and value not in CHOICES[name]:
+            raise ValueError(f"{name} must be one of {', '.join(CHOICES[name])}; got {value!r}")
+    return lambda entry: all(_FILTERS[name](entry, value) for name, value in filters.items())
+
+
+def _read_export(file: Path) -> list[Entry]:
+    with file.open("rb") as stream:
+        text = stream.read(_MOST_IMPORT_BYTES + 1)
+    entries: list[Entry] = []
+    where = ""
+    try:
+        if len(text) > _MOST_IMPORT_BYTES:
+            raise ValueError(f"it is larger than {_MOST_IMPORT_BYTES >> 20} MiB")
+        if not isinstance(items := schema.parse(text), list):
+            raise ValueError("expected a list of entries")
+        for number, item in enumerate(items):
+            where = f"in entry {number}, "
+            entries.append(schema.decode(item))
+    except ValueError as error:
+        raise ValueError(f"cannot import {file}: {where}{error}") from None
+    return entries
 
 
 cache = AlgorithmCache()
+atexit.register(cache._save)

@@ -2,23 +2,27 @@
 
 import logging
 import math
-from dataclasses import replace
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
-from pycudnn.cudnn.convolution import Problem, describe
-from pycudnn.cudnn.enums import Heuristic
-from pycudnn.cudnn.plan import Engine, Knobs, OperationGraph, Plan
+from pycudnn.cudnn import library
+from pycudnn.cudnn.convolution import Problem
+from pycudnn.cudnn.plan import Knobs, Plan
 from pycudnn.errors import CudnnError, OutOfMemoryError
-from pycudnn.runtime.stream import Stream
+from pycudnn.runtime.queue import thread
+from pycudnn.runtime.stream import Stream, current_stream
 from pycudnn.settings import config
-from pycudnn.tuning.cache import Candidate, Key, Ranking, cache
-from pycudnn.tuning.race import race
+from pycudnn.tuning import engines
+from pycudnn.tuning.budget import SETTLED_REPEATS, budget
+from pycudnn.tuning.cache import Record, cache
+from pycudnn.tuning.entry import Candidate, Entry, Key, identify
+from pycudnn.tuning.search import first_within, needs_checking, needs_timing, search
 
 log = logging.getLogger("pycudnn")
 
-#: How many of the heuristic's usable suggestions become candidates. The fallback engines come after them.
-_SUGGESTIONS = 24
+#: How many candidates a guess lists, if one of them fits. Each costs a plan.
+_GUESSES = 3
 
 
 class Policy(NamedTuple):
@@ -35,109 +39,193 @@ class Policy(NamedTuple):
         return math.inf if self.fastest or config.fastest or limit is None else limit
 
 
-def find(problem: Problem, policy: Policy, stream: Stream) -> Plan:
-    index = stream.device.index
-    if isinstance(policy.mode, Candidate):
-        return _pinned(problem, policy.mode, index)
-    deterministic = config.deterministic or policy.mode is not None
-    key = Key(stream.device.name, problem, deterministic, config.allow_tf32 and problem.dtype == "float32")
-    limit = policy.limit()
-    ranking = cache._get(key) or Ranking(list_candidates(key, index))
-    if config.benchmark and not deterministic:
-        ranking = _raced(problem, ranking, limit, stream)
-    cache._put(key, ranking)
-    for candidate in ranking.candidates:
-        if candidate.workspace <= limit:
-            if config.verbose:
-                _report(problem, candidate)
-            return build_plan(problem, index, candidate.engine, candidate.knobs)
-    least = min(candidate.workspace for candidate in ranking.candidates)
-    raise CudnnError(f"{problem} needs a workspace of {least} bytes or more, but workspace_limit is {limit}")
+class Site(NamedTuple):
+    """Where plans are to run. For a card that is only described there is no stream, and nothing is timed."""
+
+    name: str
+    #: The card's index, or cuDNN's description of it.
+    device: int | str
+    stream: Stream | None = None
+
+    @classmethod
+    def of(cls, stream: Stream) -> Self:
+        card = stream.device
+        return cls(f"{card.name} (sm_{card.architecture}, {card.multiprocessors} SMs)", card.index, stream)
+
+    def key(self, problem: Problem, deterministic: bool) -> Key:
+        tf32 = bool(config.allow_tf32) and problem.dtype == "float32"
+        return Key(self.name, library.version(), library.cuda_version(), problem, bool(deterministic), tf32)
 
 
-@lru_cache(maxsize=64)
-def _graph(problem: Problem, device: int | str) -> OperationGraph:
-    return OperationGraph([describe(problem)], device)
+@dataclass
+class Choice:
+    record: Record
+    candidate: Candidate
+    plan: Plan
+    #: None if the choice is final. Otherwise it is asked after each run whether to choose again.
+    expired: Callable[[], bool] | None = None
+
+    def entry(self) -> Entry:
+        """The ranking from the chosen candidate on."""
+        entry = self.record.entry
+        rest = entry.candidates[entry.candidates.index(self.candidate) :]
+        return replace(entry, candidates=rest, hits=self.record.hits)
 
 
-@lru_cache(maxsize=1024)
-def build_plan(problem: Problem, device: int | str, engine: int, knobs: Knobs) -> Plan:
-    return _graph(problem, device).plan(engine, knobs)
+def find(problem: Problem, policy: Policy, site: Site) -> Choice:
+    """The caller holds the stream's lock. The stream's workspace may grow."""
+    with cache._lock:
+        if isinstance(policy.mode, Candidate):
+            choice = _pinned(site.key(problem, config.deterministic), policy.mode, site)
+        else:
+            choice = _open(site.key(problem, config.deterministic or policy.mode is not None), policy.limit(), site)
+        if config.verbose:
+            _report(choice)
+        return choice
 
 
-def list_candidates(key: Key, device: int | str) -> tuple[Candidate, ...]:
-    """The engines that the key's flags allow and that build, in the order that cuDNN suggests."""
+def _open(key: Key, limit: float, site: Site) -> Choice:
+    stream = site.stream
+    record = cache._get(identify(key), from_disk=not key.deterministic)
+    if record is not None and (fault := _fault(record.entry, limit, site)):
+        cache._discard(record, fault)
+        record = None
+    tuning = config.benchmark and not key.deterministic
+    if record is None:
+        record = cache._add(Record(_guess(key, site, lambda item: item.workspace <= limit)))
+        record.due = tuning and budget.admits(key.problem)
+    expired = _tune(record, limit, stream) if tuning and stream else None
+    if first_within(record.entry, limit) is None and not record.complete:
+        record.entry = _guess(key, site, lambda item: item.workspace <= limit)
+    if (candidate := first_within(record.entry, limit)) is None:
+        least = min(candidate.workspace for candidate in record.entry.candidates)
+        raise CudnnError(f"{key.problem} needs a workspace of {least} bytes or more, but workspace_limit is {limit}")
+    # Under `deterministic`, the bits may not depend on how much memory is free.
+    if stream and not key.deterministic and not stream.offers_workspace(candidate.workspace):
+        candidate, expired = _forced(record, candidate, site, stream), _may_have_room
+    return Choice(record, candidate, engines.build_plan(key.problem, site.device, *_named(candidate)), expired)
+
+
+def _named(candidate: Candidate) -> tuple[int, Knobs]:
+    return candidate.engine, candidate.knobs
+
+
+def _fault(entry: Entry, limit: float, site: Site) -> str | None:
+    """What cuDNN has against a ranking that may have come from a file."""
+    if entry.source != "timed":
+        return None
+    if entry.deterministic:
+        return "no deterministic choice is made by timing"
+    wrong = set(map(_named, entry.rejected))
+    # A workspace that is recorded as too large would hide a candidate, so those passed over are confirmed too.
+    # So are the witnesses, if the winner has yet to be checked.
+    winner = first_within(entry, limit)
+    for candidate in entry.candidates:
+        if _named(candidate) in wrong:
+            return f"engine {candidate.engine} is both ranked and rejected"
+        try:
+            engines.confirmed_plan(entry.key, site.device, candidate)
+        except CudnnError as error:
+            return str(error)
+        if candidate is winner and candidate.checked:
+            break
+    if winner is not None:
+        return None
+    offered = engines.candidates(entry.key, site.device)
+    missing = any(item.workspace <= limit and _named(item) not in wrong for item in offered)
+    return "candidates are missing" if missing else None
+
+
+def _guess(key: Key, site: Site, fits: Callable[[Candidate], bool]) -> Entry:
+    listed = []
+    for candidate in engines.candidates(key, site.device):
+        listed.append(candidate)
+        if len(listed) >= _GUESSES and any(map(fits, listed)):
+            break
+    return Entry(*key, tuple(listed))
+
+
+def _tune(record: Record, limit: float, stream: Stream) -> Callable[[], bool] | None:
+    """Search, if that is needed and the budget allows. If it has to wait, returns what says when to ask again."""
+    if not needs_timing(record, limit) and not needs_checking(record, limit):
+        return None
+    # What is captured will be replayed, and a ranking that was timed once has proved its worth.
+    worthwhile = record.due or record.complete or thread.recording is not None or budget.readmits(record.hits)
+    if worthwhile and record.hits >= record.retry_at:
+        try:
+            with budget.spending():
+                search(record, limit, stream)
+        except OutOfMemoryError:
+            record.retry_at = 2 * record.hits + SETTLED_REPEATS
+        else:
+            cache._save(record)
+            return None
+    return _Waiting(record).expired
+
+
+class _Waiting:
+    """Watches one prepared call that runs on a guess."""
+
+    def __init__(self, record: Record) -> None:
+        self._record, self._complete = record, record.complete
+        self._arrivals, self._repeats = budget.arrivals, 0
+
+    def expired(self) -> bool:
+        record = self._record
+        if self._arrivals != budget.arrivals:
+            self._arrivals, self._repeats = budget.arrivals, 0
+        self._repeats += 1
+        record.due |= self._repeats >= SETTLED_REPEATS or thread.recording is not None
+        if record.complete != self._complete:  # another call has had it timed
+            return True
+        return record.hits >= record.retry_at and (record.due or budget.readmits(record.hits))
+
+
+def _forced(record: Record, wanted: Candidate, site: Site, stream: Stream) -> Candidate:
+    """The best candidate whose workspace there is room for. The ranking keeps its order."""
+
+    def fits(candidate: Candidate) -> bool:
+        return candidate.workspace < wanted.workspace and stream.offers_workspace(candidate.workspace)
+
+    if not record.complete:
+        record.entry = _guess(record.entry.key, site, fits)
+    for candidate in filter(fits, record.entry.candidates):
+        try:
+            engines.confirmed_plan(record.entry.key, site.device, candidate)
+        except CudnnError:
+            continue
+        return candidate
+    return wanted  # its workspace will raise the error, with the sizes
+
+
+def _may_have_room() -> bool:
+    return current_stream().may_have_room()
+
+
+def _pinned(key: Key, candidate: Candidate, site: Site) -> Choice:
     try:
-        graph = _graph(key.problem, device)
-        suggested = [engine for engine in graph.engines(Heuristic.A) if _allowed(engine, key)]
-        # Heuristic A offers nothing for some problems, and may offer only engines with a workspace.
-        fallback = [engine for engine in graph.engines(Heuristic.FALLBACK) if _allowed(engine, key)]
-    except CudnnError as error:
-        raise CudnnError(f"{key.problem}: {error}") from None
-    engines = dict.fromkeys(suggested[:_SUGGESTIONS] + fallback)
-    for last_resort in (False, True):
-        candidates = []
-        for engine in engines:
-            if _is_last_resort(engine) == last_resort:
-                try:
-                    workspace = graph.plan(engine.index, engine.knobs).workspace
-                except CudnnError:
-                    continue  # the heuristics do suggest engines that then decline
-                candidates.append(Candidate(key.problem.operation, engine.index, engine.knobs, engine.notes, workspace))
-        if candidates:
-            return tuple(candidates)
-    raise CudnnError(f"cuDNN has no {'deterministic ' * key.deterministic}engine for {key.problem}")
-
-
-def _allowed(engine: Engine, key: Key) -> bool:
-    refused = {"DOWN_CONVERT_INPUTS"}
-    if key.deterministic:
-        refused.add("NONDETERMINISTIC")
-    if key.problem.dtype == "float32" and not key.allow_tf32:
-        # Float32 on tensor cores is TF32, and Winograd's larger tiles lose about as many digits.
-        refused |= {"TENSOR_CORE", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13"}
-    return refused.isdisjoint(engine.notes)
-
-
-def _is_last_resort(engine: Engine) -> bool:
-    """Engines that take seconds to build, or that add up partial sums in 16 bits."""
-    return engine.compiled_at_run_time or "REDUCED_PRECISION_REDUCTION" in engine.notes
-
-
-def _raced(problem: Problem, ranking: Ranking, limit: float, stream: Stream) -> Ranking:
-    """The ranking with times for the candidates that fit the limit, unless it has them already."""
-    if limit <= ranking.raced_within:
-        return ranking
-    entrants = [candidate for candidate in ranking.candidates[:_SUGGESTIONS] if candidate.workspace <= limit]
-    if all(candidate.time_us is not None for candidate in entrants):
-        return Ranking(ranking.candidates, limit)
-    graph = _graph(problem, stream.device.index)
-    try:
-        times = race(problem, [graph.plan(entrant.engine, entrant.knobs) for entrant in entrants], stream)
-    except OutOfMemoryError:
-        return ranking  # no room for scratch tensors: go by the heuristics, and race another time
-    timed = [replace(entrant, time_us=time) for entrant, time in zip(entrants, times) if time is not None]
-    timed.sort(key=lambda candidate: candidate.time_us or 0.0)
-    candidates = (*timed, *(candidate for candidate in ranking.candidates if candidate not in entrants))
-    if not candidates:
-        raise CudnnError(f"each of cuDNN's {len(entrants)} engines failed to run {problem}")
-    return Ranking(candidates, limit)
-
-
-def _pinned(problem: Problem, candidate: Candidate, device: int) -> Plan:
-    try:
-        return build_plan(problem, device, candidate.engine, candidate.knobs)
+        plan = engines.build_plan(key.problem, site.device, *_named(candidate))
+        if reason := engines.objection(key, candidate.engine, plan.notes):
+            raise CudnnError(f"it {reason}")
     except CudnnError as error:
         raise CudnnError(
-            f"engine {candidate.engine}, which setMode pinned, cannot run {problem}; "
+            f"engine {candidate.engine}, which setMode pinned, cannot run {key.problem}; "
             f"call resetMode(), or pin a candidate of this problem ({error})"
         ) from None
+    # The candidate may have come from another problem, so its time says nothing about this one.
+    candidate = Candidate(key.problem.operation, *_named(candidate), plan.notes, plan.workspace)
+    entry = Entry(*key, (candidate,), "pinned")
+    record = cache._get(entry.id, from_disk=False) or cache._add(Record(entry))
+    record.entry = entry
+    return Choice(record, candidate, plan)
 
 
-def _report(problem: Problem, candidate: Candidate) -> None:
+def _report(choice: Choice) -> None:
     if not log.hasHandlers():
         log.addHandler(logging.StreamHandler())
     if log.level == logging.NOTSET:
         log.setLevel(logging.INFO)
-    how = "by heuristics" if candidate.time_us is None else f"{candidate.time_us:.1f} us"
-    log.info("%s: engine %d, %s, workspace %d bytes", problem, candidate.engine, how, candidate.workspace)
+    entry, candidate = choice.record.entry, choice.candidate
+    how = entry.source if candidate.time_us is None else f"timed at {candidate.time_us:.1f} us"
+    how += ", for now" * (choice.expired is not None)
+    log.info("%s: engine %d, %s, workspace %d bytes", entry.problem, candidate.engine, how, candidate.workspace)

@@ -1,0 +1,138 @@
+"""The algorithm cache's SQLite file. Each use opens it afresh, so threads and forked processes share nothing."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pycudnn.errors import Error
+from pycudnn.tuning import schema
+from pycudnn.tuning.entry import Entry
+
+#: Each format has a file of its own, so that two versions of this package can share a folder.
+FILE_NAME = f"algorithms-{schema.FORMAT}.sqlite"
+MOST_BYTES = 32 << 20
+
+_MOST_ROW_BYTES = 1 << 17
+_TABLE = "CREATE TABLE entries (id TEXT PRIMARY KEY, timed INTEGER, hits INTEGER, used REAL, entry TEXT)"
+_SELECT = f"SELECT rowid, id, hits, substr(CAST(entry AS BLOB), 1, {_MOST_ROW_BYTES}) FROM entries"
+#: A guess never takes the place of a timed ranking, nor does a mere count of hits that of a newer one.
+_UPSERT = """INSERT INTO entries VALUES (:id, :timed, :hits, :used, :entry) ON CONFLICT (id) DO UPDATE SET
+    entry = CASE WHEN :changed AND :timed >= timed THEN :entry ELSE entry END,
+    timed = CASE WHEN :changed THEN max(timed, :timed) ELSE timed END,
+    hits = CASE WHEN :add THEN hits + :hits ELSE max(hits, :hits) END,
+    used = :used"""
+
+
+class StoreError(Error):
+    """The file cannot be read or written."""
+
+
+class DamagedError(StoreError):
+    """The file is damaged, or is not ours."""
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self, id: str | None = None) -> tuple[list[Entry], list[str]]:
+        """One entry or all, least recently used first, and what was wrong with any rows, which are dropped."""
+        rows = []
+        with self._open(write=False) as database:
+            if database is not None:
+                query = (f"{_SELECT} ORDER BY used, rowid", ()) if id is None else (f"{_SELECT} WHERE id = ?", (id,))
+                rows = database.execute(*query).fetchall()
+        entries, faults = [], {}
+        for row, name, hits, text in rows:
+            try:
+                entry = schema.decode(schema.parse(text or b""), local=True)
+                if name != entry.id.encode() or type(hits) is not int or not 0 <= hits < 2**62:
+                    raise ValueError("its id or its count of hits is wrong")
+                entries.append(replace(entry, hits=hits))
+            except ValueError as error:
+                faults[row] = str(error)
+        if faults:
+            with suppress(StoreError):
+                self._change("DELETE FROM entries WHERE rowid = ?", zip(faults))
+        return entries, list(faults.values())
+
+    def write(self, updates: Iterable[tuple[Entry, bool]], add_hits: bool = True) -> None:
+        """Write all or nothing. With each entry comes whether its ranking has changed, or only its hits."""
+        rows = (
+            {
+                "id": entry.id,
+                "timed": entry.source == "timed",
+                "hits": entry.hits,
+                "used": time.time(),
+                "entry": json.dumps(schema.encode(entry, local=True), separators=(",", ":")),
+                "changed": changed,
+                "add": add_hits,
+            }
+            for entry, changed in updates
+        )
+        self._change(_UPSERT, rows)
+
+    def delete(self, ids: Iterable[str] | None = None) -> None:
+        """These entries, or all."""
+        if ids is None:
+            self._change("DELETE FROM entries", [()])
+        else:
+            self._change("DELETE FROM entries WHERE id = ?", zip(ids))
+
+    def _change(self, statement: str, rows: Iterable) -> None:
+        with self._open(write=True) as database:
+            assert database is not None
+            database.executemany(statement, rows)
+            while _bytes_in_use(database) > MOST_BYTES:  # guesses go first, since they are cheap to make again
+                oldest = "SELECT rowid FROM entries ORDER BY timed, used LIMIT 1 + (SELECT count(*) FROM entries) / 8"
+                if not database.execute(f"DELETE FROM entries WHERE rowid IN ({oldest})").rowcount:
+                    break
+
+    def set_aside(self) -> None:
+        """Make way for a new file. The old one is kept, since it may be somebody else's."""
+        with self._reporting(), suppress(FileNotFoundError):
+            self.path.replace(self.path.with_suffix(".damaged"))
+
+    @contextmanager
+    def _open(self, write: bool) -> Iterator[sqlite3.Connection | None]:
+        """One transaction. A reader gets None if nothing has been written yet."""
+        with self._reporting():
+            if write:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            elif not self.path.exists():
+                yield None
+                return
+            with closing(sqlite3.connect(self.path, timeout=10, isolation_level=None)) as database:
+                database.text_factory = bytes
+                # The journal is proof against a kill. What a power cut damages can be found again.
+                database.execute("PRAGMA synchronous = OFF")
+                if write and not self.path.stat().st_size:
+                    database.execute("PRAGMA auto_vacuum = FULL")
+                database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                layout = database.execute("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL LIMIT 2").fetchall()
+                (version,) = database.execute("PRAGMA user_version").fetchone()
+                if layout and (layout, version) != ([(_TABLE.encode(),)], schema.FORMAT):
+                    raise DamagedError(f"{self.path} is not an algorithm cache of format {schema.FORMAT}")
+                if write and not layout:
+                    database.execute(_TABLE)
+                    database.execute(f"PRAGMA user_version = {schema.FORMAT}")
+                yield database if write or layout else None
+                database.execute("COMMIT")
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.OperationalError, OSError) as error:
+            raise StoreError(f"the algorithm cache {self.path} cannot be used: {str(error)!r}") from None
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            raise DamagedError(f"the algorithm cache {self.path} is damaged: {str(error)!r}") from None
+
+
+def _bytes_in_use(database: sqlite3.Connection) -> int:
+    query = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, "
+    return database.execute(query + "pragma_page_size").fetchone()[0]
