@@ -12,6 +12,8 @@ demo:
 
 test:
 	@$(call with,test $(CUDA)) -m pytest -n auto --maxprocesses 8 $(ARGS)
+	@# These need the card to themselves. Status 5 says that ARGS selects none of them.
+	@$(call with,test $(CUDA)) -m pytest $(ARGS) -m alone -n 0 -s || [ $$? -eq 5 ]
 
 lint:
 	@$(call with,lint test) -m ruff check .

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pycudnn.cudnn.descriptor import Descriptor
@@ -68,9 +69,7 @@ class OperationGraph:
         if isinstance(self._device, int) and by_handle:
             item.set(by_handle, Type.HANDLE, handle(self._device).pointer)
         elif isinstance(self._device, str) and by_properties:
-            properties = Descriptor(Kind.DEVICEPROP)
-            properties.set(Attr.DEVICEPROP_JSON_REPRESENTATION, Type.CHAR, *self._device.encode(), 0)
-            item.link(by_properties, properties.finalize())
+            item.link(by_properties, _properties(self._device))
         return item.finalize()
 
     def engines(self, mode: Heuristic) -> Iterator[Engine]:
@@ -113,6 +112,12 @@ class OperationGraph:
             config.link(Attr.ENGINECFG_KNOB_CHOICES, *choices)
         plan = Descriptor(Kind.EXECUTION_PLAN).link(Attr.EXECUTION_PLAN_ENGINE_CONFIG, config.finalize())
         return Plan(self._finalize(plan, Attr.EXECUTION_PLAN_HANDLE, Attr.EXECUTION_PLAN_DEVICEPROP), _notes(engine))
+
+
+@lru_cache(maxsize=4)
+def _properties(description: str) -> Descriptor:
+    properties = Descriptor(Kind.DEVICEPROP)
+    return properties.set(Attr.DEVICEPROP_JSON_REPRESENTATION, Type.CHAR, *description.encode(), 0).finalize()
 
 
 def _notes(engine: Descriptor) -> tuple[str, ...]:

@@ -87,7 +87,7 @@ class AlgorithmCache:
         matches = _matcher(filters)
         with self._lock:
             found = {entry.id: entry for entry in self._read()}
-            for id, record in {**self._records, **self._recent}.items():
+            for id, record in list(self._records.items()):
                 found[id] = _merged(record, found.pop(id, None))
             found.update((id, found.pop(id)) for id in self._recent)
         return [*filter(matches, found.values())]
@@ -134,9 +134,9 @@ class AlgorithmCache:
                 _change(path, lambda file: file.write([(entry, True) for entry in entries], add_hits=False))
                 self._drop([entry.id for entry in entries])
             else:
-                timed = [entry for entry in entries if entry.source == "timed"]
-                self._drop([entry.id for entry in timed])
-                for entry in timed:
+                entries = [entry for entry in entries if entry.source == "timed"]  # the rest are of no use here
+                self._drop([entry.id for entry in entries])
+                for entry in entries:
                     self._add(Record(entry, entry.hits, complete=True))
         return len(entries)
 

@@ -18,7 +18,7 @@ MOST_BYTES = 32 << 20
 
 _MOST_ROW_BYTES = 1 << 17
 _TABLE = "CREATE TABLE entries (id TEXT PRIMARY KEY, timed INTEGER, hits INTEGER, used REAL, entry TEXT)"
-_SELECT = f"SELECT rowid, id, hits, substr(CAST(entry AS BLOB), 1, {_MOST_ROW_BYTES}) FROM entries"
+_SELECT = f"SELECT rowid, id, timed, hits, substr(CAST(entry AS BLOB), 1, {_MOST_ROW_BYTES}) FROM entries"
 #: A guess never takes the place of a timed ranking, nor does a mere count of hits that of a newer one.
 _UPSERT = """INSERT INTO entries VALUES (:id, :timed, :hits, :used, :entry) ON CONFLICT (id) DO UPDATE SET
     entry = CASE WHEN :changed AND :timed >= timed THEN :entry ELSE entry END,
@@ -47,11 +47,13 @@ class Store:
                 query = (f"{_SELECT} ORDER BY used, rowid", ()) if id is None else (f"{_SELECT} WHERE id = ?", (id,))
                 rows = database.execute(*query).fetchall()
         entries, faults = [], {}
-        for row, name, hits, text in rows:
+        for row, name, timed, hits, text in rows:
             try:
                 entry = schema.decode(schema.parse(text or b""), local=True)
-                if name != entry.id.encode() or type(hits) is not int or not 0 <= hits < 2**62:
-                    raise ValueError("its id or its count of hits is wrong")
+                if (name, timed) != (entry.id.encode(), entry.source == "timed"):
+                    raise ValueError("it does not match its row")
+                if type(hits) is not int or not 0 <= hits < 2**62:
+                    raise ValueError("its count of hits is wrong")
                 entries.append(replace(entry, hits=hits))
             except ValueError as error:
                 faults[row] = str(error)
