@@ -158,7 +158,7 @@ class TestStoredRankings:
 
 
 MANY_SHAPES = """
-import resource, threading
+import ctypes, resource, threading
 import pycudnn
 from caching import H100
 from pycudnn.cudnn.convolution import Problem
@@ -181,6 +181,7 @@ for height in range(1, 401):
     thread.start()
     thread.join()
     if height % 200 == 0:
+        ctypes.CDLL(None).malloc_trim(0)  # or freed memory that the allocator keeps would count
         print(50 * len(planned), int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 20)
 """
 
