@@ -83,6 +83,8 @@ def _ours(wrap: Callable[[Any], Any]) -> Result:
         trainer.adamD["learningRate"] = trainer.adamG["learningRate"] = rate
         losses = step(real, noise)
     _verify("ours", _outcome(trainer, losses))
+    for _ in range(5):  # by then every problem has been timed, whatever the tuning budget
+        step(real, noise)
     pycudnn.memory_stats(reset_peak=True)
     elapsed = time_us(lambda: step(real, nn.normal(noise)), pycudnn.synchronize)
     return Result(elapsed, _reference()[1], pycudnn.memory_stats().peak - before)
