@@ -24,9 +24,9 @@ class Outcome(NamedTuple):
     generator_gradient: np.ndarray
 
 
-#: bfloat16 against float32. The generator's gradient also depends on the discriminator's update, where Adam's
-#: first step gives the full size to gradients whose very sign is rounding noise.
-_TOLERANCES = (0.02, 0.1, 0.25)
+#: bfloat16 against float32. Rounding flips some ReLUs, which puts the two gradients about 0.05 and 0.09 off,
+#: in PyTorch just as here.
+_TOLERANCES = (0.005, 0.08, 0.15)
 
 
 def nets() -> tuple[nn.Module, nn.Module]:

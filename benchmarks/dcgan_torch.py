@@ -97,4 +97,6 @@ def measure(
         with torch.cuda.graph(graph):
             step()
         timed = graph.replay
-    return outcome, time_us(timed, torch.cuda.synchronize), torch.cuda.max_memory_allocated() - before
+    with torch.autograd.set_multithreading_enabled(False):  # handing each backward pass to a thread is slower
+        elapsed = time_us(timed, torch.cuda.synchronize)
+    return outcome, elapsed, torch.cuda.max_memory_allocated() - before

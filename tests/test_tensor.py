@@ -169,3 +169,13 @@ def test_a_stream_and_its_tensors_can_be_collected_together():
         del stream, cycle
         gc.collect()
     assert float(pycudnn.ones(3).sum()) == 3
+
+
+@pytest.mark.parametrize(("source", "dtype"), [("float32", "float32"), ("float32", "bfloat16"), ("uint8", "float64")])
+@pytest.mark.parametrize("shape", [(3, 70, 9, 15), (1, 16, 4, 4), (2, 130, 5, 7)])
+def test_copies_between_layouts(shape, source, dtype, rng):
+    values = rng.integers(100, size=shape).astype(source)
+    turned = pycudnn.empty((shape[0], *shape[2:], shape[1]), dtype).transpose(0, 3, 1, 2)
+    turned[...] = pycudnn.asarray(values.repeat(2, 0))[::2]
+    close(turned.transpose(0, 2, 3, 1), values.transpose(0, 2, 3, 1))
+    close(turned, values)

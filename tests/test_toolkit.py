@@ -67,6 +67,12 @@ def kernels_for(dtype):
     call.run(ops.bias_backward, vector, x, 1.0)
     call.run(ops.max_pool_forward, y, winners, x, WINDOW)
     call.run(ops.average_pool_backward, dx, y, WINDOW, True)
+    call.run(
+        ops.max_pool_backward,
+        call.array(dtype, 2, 3, 8, 8),
+        *(call.array(kind, 2, 3, 4, 4) for kind in (dtype, "uint8")),
+        WINDOW,
+    )
     call.run(ops.log_softmax_forward, scores, scores)
     call.run(ops.nll_backward, scores, call.array("int64", 4), None, -100, True, "")
     call.run(random._draw, x, "NORMAL", 0.0, 1.0)
@@ -76,6 +82,7 @@ def kernels_for(dtype):
         call.array(dtype, 2, 2, 8, 8),
         call.array(dtype, 2, 1, 8, 8),
     )
+    frame = call.array(wide, 2, 3, 8, 8)
     rows, planar = (array._view(array.shape, layout.packed(array.shape)) for array in (x, columns))
     call.run(ops.im2col, columns, x, WINDOW)
     call.run(ops.col2im, rows, planar, WINDOW)
@@ -86,7 +93,9 @@ def kernels_for(dtype):
     )
     call.run(ops.gabor_forward, expanded, filters, bank)
     call.run(ops.warp_forward, dx, x, flow, x)
-    call.run(ops.warp_backward, flow, None, None, flow, flow, flow, None)
+    call.run(ops.warp_forward, dx, rows, flow, x)
+    call.run(elementwise.copy, dx, rows)
+    call.run(ops.warp_backward, frame, None, None, frame, frame, flow, None)
     with pycudnn.configure(deterministic=True):
         call.run(ops.warp_backward, dx, flow, dx, x, x, flow, x)
     call.run(ops.projection_forward, flow, call.array(wide, *weight.shape), flow, weight, True)

@@ -11,7 +11,7 @@ from nn.layers.inplace import protected
 from nn.module import Module
 from pycudnn import dtypes
 from pycudnn.ops.projection import check_projection
-from pycudnn.ops.warp import check_warp
+from pycudnn.ops.warp import FEW_CHANNELS, check_warp
 
 
 class FlowLayer(Module):
@@ -38,7 +38,9 @@ class FlowLayer(Module):
 
     def _buffer_like(self, name: str, model: Array, arrays: list[Array]) -> Array:
         inputs = [array for array in arrays if array is not None]
-        return self._buffer(name, model.shape, model.dtype, *inputs, c_order=is_planar(model))
+        # The gradient of an image of many channels is worked out channels-last, and left so.
+        planar = is_planar(model) and not (name == "gradInput.image" and model.shape[1] > FEW_CHANNELS)
+        return self._buffer(name, model.shape, model.dtype, *inputs, c_order=planar)
 
     def _gradients(self, arrays: list[Array], gradOutput: Array) -> list[Array]:
         """A buffer for each gradient that is wanted, which also become `gradInput`."""

@@ -12,7 +12,7 @@ struct Sizes {
 
 struct Item {
     I image;
-    int channel, row, run;
+    int channel, row, run, part;
     bool live;
 };
 
@@ -22,6 +22,7 @@ INLINE Item item_of(const Sizes& s, i64 count, int which) {
     item.live = index < count;
     if (CHANNELS_INNER) item.channel = s.channels.take(index) * WIDTH;
     item.run = s.runs.take(index), item.row = s.rows.take(index);
+    item.part = index % PARTS, index /= PARTS;
     if (!CHANNELS_INNER) item.channel = s.channels.take(index);
     item.image = index;
     return item;
@@ -66,23 +67,24 @@ constexpr int ROWS_UNROLLED = KH * KW <= 25 ? KH : 1;
 
 #if defined(im2col_IS_WANTED)
 
+// PARTS is 1, or KH to give each row of taps threads of its own.
 KERNEL(256) im2col(i64 count, Sizes s, Strided<T> image, Strided<T, 6> columns) {
     wait_for_inputs();
     Item items[ITEMS];
     UNROLLED (int t = 0; t < ITEMS; ++t) items[t] = item_of(s, count, t);
 #pragma unroll ROWS_UNROLLED
-    for (int u = 0; u < KH; ++u) {
+    for (int turn = 0; turn < KH / PARTS; ++turn) {
         Pixel values[ITEMS][KW][RUN];
         UNROLLED (int t = 0; t < ITEMS; ++t) UNROLLED (int v = 0; v < KW; ++v) {
             const Item& it = items[t];
-            int y = it.row * SH - PH + u * DH;
+            int y = it.row * SH - PH + (it.part + turn) * DH;
             load_run<IMAGE_PACK, SW>(values[t][v], image.at(it.image, it.channel, y), image.step[3], it.run * RUN * SW,
                                      v * DW - PW, s.width, it.live && u32(y) < u32(s.height));
         }
         UNROLLED (int t = 0; t < ITEMS; ++t) UNROLLED (int v = 0; v < KW; ++v) {
             const Item& it = items[t];
-            store_run<COLUMN_PACK>(columns.at(it.image, it.channel, u, v, it.row), columns.step[5], it.run * RUN,
-                                   it.live ? s.out_width : 0, values[t][v]);
+            store_run<COLUMN_PACK>(columns.at(it.image, it.channel, it.part + turn, v, it.row), columns.step[5],
+                                   it.run * RUN, it.live ? s.out_width : 0, values[t][v]);
         }
     }
 }

@@ -19,7 +19,7 @@ from pycudnn.ops.source import (
 )
 from pycudnn.window import Window
 
-_MOST_ITEMS = 4
+_MOST_ITEMS = 2
 #: The most sums that a col2im thread keeps in registers.
 _MOST_SUMS = 32
 
@@ -66,7 +66,8 @@ def _launch(call: Call, name: str, image: DeviceArray, columns: DeviceArray, win
         run, width = ceil_div(run, 2), ceil_div(width, 2)
     if not inner:
         image_pack = math.gcd(aligned_width(image, 3), run * stride)
-    items = min(_MOST_ITEMS, VECTOR_BYTES // (run * width * image.dtype.itemsize), max(1, 24 // window.size[1]))
+    access = run * width * image.dtype.itemsize
+    items = min(_MOST_ITEMS, VECTOR_BYTES // access)
     rows, runs = columns.shape[4], columns.shape[5] // run
     if name == "col2im":
         rows, runs = image.shape[2], ceil_div(image.shape[3], run * stride)
@@ -75,6 +76,8 @@ def _launch(call: Call, name: str, image: DeviceArray, columns: DeviceArray, win
     macros |= {"ITEMS": items, "IMAGE_PACK": image_pack, "COLUMN_PACK": run, **window_macros(window)}
     types: dict[str, Any] = {"T": image.dtype, "A": dtypes.accumulator(image.dtype), "I": index_type(image, columns)}
     sizes = b"".join(map(pack_divisor, counts)) + struct.pack("4i", *image.shape[2:], *columns.shape[4:])
-    count = image.shape[0] * math.prod(counts)
+    # Memory takes few streams of writes faster than many, but for 2-byte items the extra index arithmetic costs more.
+    macros["PARTS"] = window.size[0] if name == "im2col" and access > 2 else 1
+    count = image.shape[0] * math.prod(counts) * macros["PARTS"]
     source = kernel("columns.cu", name, **types, **macros)
     call.launch(source, ceil_div(count, 256 * items), 256, count, sizes, pack_strided(image), pack_strided(columns, 6))

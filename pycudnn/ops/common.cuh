@@ -51,6 +51,19 @@ INLINE Pack<E, N> fetch(const E* from) {
     return *reinterpret_cast<const Pack<E, N>*>(from);
 }
 
+// The choice is made between whole words. Made between narrow elements, it has them unpacked and packed again.
+template <int N, class E>
+INLINE Pack<E, N> fetch_if(bool wanted, const E* from, Pack<E, N> otherwise) {
+    if constexpr (sizeof(E) >= 4 || sizeof(otherwise) % 4) return wanted ? fetch<N>(from) : otherwise;
+    else {
+        Pack<u32, sizeof(otherwise) / 4> words;
+        memcpy(&words, &otherwise, sizeof words);
+        if (wanted) words = fetch<sizeof(otherwise) / 4>(reinterpret_cast<const u32*>(from));
+        memcpy(&otherwise, &words, sizeof words);
+        return otherwise;
+    }
+}
+
 template <class To, int N, class E>
 INLINE void load(To (&to)[N], const E* from) {
     Pack<E, N> pack = fetch<N>(from);
@@ -111,6 +124,12 @@ INLINE V sum_across(V value) {
 
 // As in NumPy, a NaN wins.
 template <class V> INLINE V maximum(V a, V b) { return a > b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+template <> INLINE float maximum(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
 template <class V> INLINE V minimum(V a, V b) { return a < b || a != a ? a : b; }
 
 // See runtime/faults.py.

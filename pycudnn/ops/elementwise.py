@@ -14,6 +14,7 @@ from pycudnn.ops.walk import Operand, float_arithmetic, formula_macros, pack_axe
 _THREADS = 256
 #: From this length on, a vector of odd length is worth a second launch for its last few elements.
 _LONG = 1 << 16
+_SHORTEST_SIDE = 16
 
 
 @operator(outputs=1)
@@ -34,7 +35,28 @@ def copy(call: Call, out: DeviceArray, source: DeviceArray) -> None:
 
 
 def add_copy(call: Call, out: DeviceArray, source: DeviceArray) -> None:
-    add_pointwise(call, out, identity, dtypes.accumulator(source.dtype), [source])
+    arithmetic = dtypes.accumulator(source.dtype)
+    if (turn := _transposition(out, source)) is None:
+        add_pointwise(call, out, identity, arithmetic, [source])
+        return
+    batch, rows, columns, batch_step = turn
+    program = kernel(
+        "transpose.cu", "transpose", FROM=source.dtype, TO=out.dtype, A=arithmetic, I=index_type(out, source)
+    )
+    call.launch(
+        program, batch * ceil_div(rows, 64) * ceil_div(columns, 64), 256, rows, columns, batch_step, out, source
+    )
+
+
+def _transposition(out: DeviceArray, source: DeviceArray) -> tuple[int, int, int, int] | None:
+    """The batch, rows, columns and batch step of `source`, if the copy is a transposition that is worth a tile."""
+    if out.shape != source.shape or out._overlaps(source):
+        return None
+    sizes, (to, steps) = layout.merge_axes(out.shape, [out._steps, source._steps], layout.memory_order(out._steps))
+    if len(sizes) not in (2, 3) or min(sizes[:2]) < _SHORTEST_SIDE or steps[:2] != (sizes[1], 1):
+        return None
+    rows, columns, *batch = sizes
+    return (math.prod(batch), rows, columns, steps[-1]) if to == (1, rows, rows * columns)[: len(sizes)] else None
 
 
 def add_pointwise(

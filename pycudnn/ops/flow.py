@@ -34,7 +34,7 @@ class Launcher:
         self, call: Call, rule: Rule, size: int, shape: Shape, flow: DeviceArray, *others: DeviceArray | None
     ) -> None:
         arrays = [flow, *(array for array in others if array is not None)]
-        self.call, self.size, self.shape, self.flow = call, size, shape, flow
+        self.call, self.shape, self.flow = call, shape, flow
         self.arithmetic = float_arithmetic(*arrays)
         self._macros = {"RULE": rule, "K": size, "F": flow.dtype, "A": self.arithmetic, "I": index_type(*arrays)}
 

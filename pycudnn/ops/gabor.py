@@ -10,6 +10,10 @@ from pycudnn.ops.source import VECTOR_BYTES, index_type, kernel, pack_divisor, p
 from pycudnn.ops.staging import readable, typed
 
 
+_THREADS = 256
+_ITEMS = 2
+
+
 def expanded_shape(weight: Shape, bank: Shape) -> Shape:
     if len(weight) != 5 or weight[2:] != bank:
         raise ValueError(f"a bank of shape {bank} takes a weight of shape (O, I, *bank's shape), got {weight}")
@@ -43,7 +47,8 @@ def _launch(
     )
     row, arithmetic = math.prod(weight.shape[1:]), dtypes.accumulator(weight.dtype)
     width = vector_width(row, weight.dtype) if dense else 1
-    sizes = dict(zip(("M", "KH", "KW"), bank.shape), DENSE=dense, WIDTH=width)
+    count, items = (expanded.size, _ITEMS) if name == "gabor_forward" else (weight.size, 1)
+    sizes = dict(zip(("M", "KH", "KW"), bank.shape), DENSE=dense, WIDTH=width, THREADS=_THREADS, ITEMS=items)
     source = kernel("gabor.cu", name, T=weight.dtype, A=arithmetic, I=index_type(weight, expanded), **sizes)
     arrays = pack_strided(weight, 5), pack_strided(expanded), readable(call, bank, arithmetic)
-    call.launch(source, ceil_div(weight.size, 256 * width), 256, weight.size, pack_divisor(row), *arrays, *more)
+    call.launch(source, ceil_div(count, _THREADS * items * width), _THREADS, count, pack_divisor(row), *arrays, *more)

@@ -1,5 +1,5 @@
 // Max and average pooling over channels-last images. The window is fixed at compile time: size KH by KW,
-// stride SH, SW, padding PH, PW, dilation DH, DW. A thread takes WIDTH adjacent channels.
+// stride SH, SW, padding PH, PW, dilation DH, DW. A thread takes WIDTH of the CHANNELS.
 // Max pooling saves each winner's place in its window, as a WINNER: one byte, for windows of up to 256.
 #include "strided.cuh"
 
@@ -8,15 +8,22 @@
 enum Mode { MAX, AVERAGE_WITH_PADDING, AVERAGE_WITHOUT_PADDING };
 
 struct Sizes {
-    Divisor groups, columns, rows;  // of the threads
-    int channels, height, width, out_height, out_width;
+    Divisor columns, rows;  // of the threads
+    int height, width, out_height, out_width;
 };
+
+// Divides `index` by a constant, and returns the remainder.
+INLINE int modulo(I& index, u32 size) {
+    I whole = index;
+    index = sizeof(I) == 4 ? I(u32(whole) / size) : I(whole / size);
+    return int(whole - index * size);
+}
 
 // Splits a thread's number into image, row, column and first channel. False if it is beyond the last.
 INLINE bool place(i64 count, const Sizes& s, I& image, int& row, int& column, int& channel) {
     image = I(blockIdx.x) * 256 + I(threadIdx.x);
     if (image >= count) return false;
-    channel = s.groups.take(image) * WIDTH, column = s.columns.take(image), row = s.rows.take(image);
+    channel = modulo(image, CHANNELS / WIDTH) * WIDTH, column = s.columns.take(image), row = s.rows.take(image);
     return true;
 }
 
@@ -28,22 +35,22 @@ INLINE A divisor(const Sizes& s, int i, int j) {
     return (min(top + KH, s.height) - max(top, 0)) * (min(left + KW, s.width) - max(left, 0));
 }
 
-constexpr int ROWS_UNROLLED = KH * KW <= 49 ? KH : 1, COLUMNS_UNROLLED = KW <= 16 ? KW : 4;
-
 typedef Pack<T, WIDTH> Pixel;
 
-// Calls visit(tap, pixel) for each tap, by rows. Those outside the image get `padding`.
-template <int ROWS, int COLUMNS, class Visit>
+// Calls visit(tap, pixel) for each tap, by rows. Those outside the image get `padding`. There is no branch, so
+// that all the window's loads can be in flight at once.
+template <bool UNROLL, class Visit>
 INLINE void for_taps(const Sizes& s, const T* corner, int top, int left, float padding, Visit visit) {
+    constexpr int ROWS = UNROLL && KH * KW <= 49 ? KH : 1, COLUMNS = !UNROLL ? 1 : KW <= 16 ? KW : 4;
+    Pixel blank;
+    UNROLLED (int c = 0; c < WIDTH; ++c) blank.at[c] = T(padding);
 #pragma unroll ROWS
     for (int u = 0; u < KH; ++u) {
+        const T* row = corner + I(u * DH) * s.width * CHANNELS;
+        bool row_inside = u32(top + u * DH) < u32(s.height);
 #pragma unroll COLUMNS
         for (int v = 0; v < KW; ++v) {
-            Pixel pixel;
-            UNROLLED (int c = 0; c < WIDTH; ++c) pixel.at[c] = T(padding);
-            if (u32(top + u * DH) < u32(s.height) && u32(left + v * DW) < u32(s.width))
-                pixel = fetch<WIDTH>(corner + (I(u * DH) * s.width + v * DW) * s.channels);
-            visit(u * KW + v, pixel);
+            visit(u * KW + v, fetch_if(row_inside && u32(left + v * DW) < u32(s.width), row + v * DW * CHANNELS, blank));
         }
     }
 }
@@ -107,26 +114,25 @@ KERNEL(256) pool_forward(i64 count, Sizes s, T* y, WINNER* winners, const T* x) 
     int i, j, channel;
     if (!place(count, s, image, i, j, channel)) return;
     int top = i * SH - PH, left = j * SW - PW;
-    const T* corner = x + (((image * s.height + top) * s.width + left) * s.channels + channel);
+    const T* corner = x + (((image * s.height + top) * s.width + left) * CHANNELS + channel);
     I offset = (I(blockIdx.x) * 256 + I(threadIdx.x)) * WIDTH;
     A result[WIDTH] = {};
     if (MODE == MAX) {
         // Starting from the first tap inside the image makes that tap the winner of a window of -inf.
         Leader<T, WIDTH> leader((top < 0 ? (DH - 1 - top) / DH : 0) * KW + (left < 0 ? (DW - 1 - left) / DW : 0));
-        for_taps<ROWS_UNROLLED, COLUMNS_UNROLLED>(s, corner, top, left, -INFINITE,
-                                                  [&](int tap, const Pixel& pixel) { leader.meet(tap, pixel); });
+        for_taps<true>(s, corner, top, left, -INFINITE, [&](int tap, const Pixel& pixel) { leader.meet(tap, pixel); });
         int winner[WIDTH];
         bool spoilt = false;
         UNROLLED (int c = 0; c < WIDTH; ++c) {
             result[c] = leader.largest(c), winner[c] = result[c] == result[c] ? leader.winner(c) : KH * KW;
             spoilt |= result[c] != result[c];
         }
-        if (spoilt) for_taps<1, 1>(s, corner, top, left, 0, [&](int tap, const Pixel& pixel) {
+        if (spoilt) for_taps<false>(s, corner, top, left, 0, [&](int tap, const Pixel& pixel) {
             UNROLLED (int c = 0; c < WIDTH; ++c) if (A(pixel.at[c]) != A(pixel.at[c])) winner[c] = min(winner[c], tap);
         });
         store(winners + offset, winner);
     } else {
-        for_taps<ROWS_UNROLLED, COLUMNS_UNROLLED>(s, corner, top, left, 0, [&](int, const Pixel& pixel) {
+        for_taps<true>(s, corner, top, left, 0, [&](int, const Pixel& pixel) {
             UNROLLED (int c = 0; c < WIDTH; ++c) result[c] += A(pixel.at[c]);
         });
         UNROLLED (int c = 0; c < WIDTH; ++c) result[c] /= divisor(s, i, j);
@@ -134,45 +140,58 @@ KERNEL(256) pool_forward(i64 count, Sizes s, T* y, WINNER* winners, const T* x) 
     store(y + offset, result);
 }
 
+// One-byte winners are tested where they lie in their word, which takes one instruction.
+template <class E, int N>
+INLINE bool has_won(const Pack<E, N>& winners, int c, u32 tap) {
+    if constexpr (sizeof(E) > 1 || N % 4) return winners.at[c] == tap;
+    else {
+        u32 words[N / 4];
+        memcpy(words, &winners, sizeof words);
+        return ((words[c / 4] ^ tap * 0x01010101u) & 0xffu << c % 4 * 8) == 0;
+    }
+}
+
 // A gather, so there are no atomics and the bits repeat. A thread takes a patch of PATCH_H by PATCH_W pixels
-// of the padded image: one stride, or else one pixel. With a patch of one stride, which tap of which window
-// falls on which pixel is known at compile time, and each window is loaded once for the whole patch.
+// of the padded image: whole strides, or else one pixel. With whole strides, which tap of which window falls
+// on which pixel is known at compile time, and each window is loaded once for the patch.
 KERNEL(256) pool_backward(i64 count, Sizes s, T* dx, const T* dy, const WINNER* winners) {
     wait_for_inputs();
     I image;
     int patch_row, patch_column, channel;
-    constexpr int SKIP_H = PH / PATCH_H, SKIP_W = PW / PATCH_W;  // patches that lie wholly in the padding
     if (!place(count, s, image, patch_row, patch_column, channel)) return;
-    int top = (patch_row + SKIP_H) * PATCH_H, left = (patch_column + SKIP_W) * PATCH_W;
-    int phase_h = PATCH_H == SH ? 0 : top % SH, phase_w = PATCH_W == SW ? 0 : left % SW;
-    constexpr int BACK_H = (KH - 1) * DH / SH, BACK_W = (KW - 1) * DW / SW;
-    constexpr int UP_UNROLLED = (BACK_H + 1) * (BACK_W + 1) <= 25 ? BACK_H + 1 : 1;
-    constexpr int BACK_UNROLLED = BACK_W < 8 ? BACK_W + 1 : 1;
+    // Patches that lie wholly in the padding are left out.
+    u32 top = (patch_row + PH / PATCH_H) * PATCH_H, left = (patch_column + PW / PATCH_W) * PATCH_W;
+    int phase_h = PATCH_H % SH ? top % SH : 0, phase_w = PATCH_W % SW ? left % SW : 0, i0 = top / SH, j0 = left / SW;
+    // The windows that reach the patch, counted from the last that starts at or before its corner.
+    constexpr int FIRST_I = -((KH - 1) * DH / SH), LAST_I = (PATCH_H - 1) / SH;
+    constexpr int FIRST_J = -((KW - 1) * DW / SW), LAST_J = (PATCH_W - 1) / SW;
+    constexpr int DOWN = LAST_I - FIRST_I + 1, ALONG = LAST_J - FIRST_J + 1;
+    constexpr int ROWS = DOWN * ALONG <= 36 ? DOWN : 1, COLUMNS = ALONG <= 8 ? ALONG : 1;
+    I origin = ((image * s.out_height + i0) * s.out_width + j0) * CHANNELS + channel;
     A sums[PATCH_H][PATCH_W][WIDTH] = {};
-#pragma unroll UP_UNROLLED
-    for (int up = BACK_H; up >= 0; --up) {
-#pragma unroll BACK_UNROLLED
-        for (int back = BACK_W; back >= 0; --back) {
-            int i = top / SH - up, j = left / SW - back;
-            bool exists = i >= 0 && i < s.out_height && j >= 0 && j < s.out_width;
-            i = min(max(i, 0), s.out_height - 1), j = min(max(j, 0), s.out_width - 1);
-            I offset = ((image * s.out_height + i) * s.out_width + j) * s.channels + channel;
-            A gradient[WIDTH];
-            int winner[WIDTH];
-            load(gradient, dy + offset);
-            if (MODE == MAX) load(winner, winners + offset);
-            else UNROLLED (int c = 0; c < WIDTH; ++c) gradient[c] /= divisor(s, i, j);
+#pragma unroll ROWS
+    for (int i = FIRST_I; i <= LAST_I; ++i) {
+        I row = origin + I(i) * s.out_width * CHANNELS;
+#pragma unroll COLUMNS
+        for (int j = FIRST_J; j <= LAST_J; ++j) {
+            bool exists = u32(i0 + i) < u32(s.out_height) && u32(j0 + j) < u32(s.out_width);
+            Pixel gradient = fetch_if(exists, dy + row + j * CHANNELS, Pixel{});
+            auto winner = fetch_if(exists && MODE == MAX, winners + row + j * CHANNELS, Pack<WINNER, WIDTH>{});
+            A values[WIDTH];
+            UNROLLED (int c = 0; c < WIDTH; ++c)
+                values[c] = MODE == MAX || !exists ? A(gradient.at[c]) : A(gradient.at[c]) / divisor(s, i0 + i, j0 + j);
             UNROLLED (int a = 0; a < PATCH_H; ++a) UNROLLED (int b = 0; b < PATCH_W; ++b) {
-                int u = phase_h + a + up * SH, v = phase_w + b + back * SW;
-                if (u % DH || v % DW || u / DH >= KH || v / DW >= KW) continue;
+                int u = phase_h + a - i * SH, v = phase_w + b - j * SW;
+                if (u < 0 || v < 0 || u % DH || v % DW || u / DH >= KH || v / DW >= KW) continue;
                 UNROLLED (int c = 0; c < WIDTH; ++c)
-                    if (exists && (MODE != MAX || winner[c] == u / DH * KW + v / DW)) sums[a][b][c] += gradient[c];
+                    if (MODE != MAX || has_won(winner, c, u / DH * KW + v / DW)) sums[a][b][c] += values[c];
             }
         }
     }
-    UNROLLED (int a = 0; a < PATCH_H; ++a) UNROLLED (int b = 0; b < PATCH_W; ++b) {
-        int row = top + a - PH, column = left + b - PW;
-        if (row >= 0 && row < s.height && column >= 0 && column < s.width)
-            store(dx + ((image * s.height + row) * s.width + column) * s.channels + channel, sums[a][b]);
+    int y = int(top) - PH, x = int(left) - PW;
+    UNROLLED (int a = 0; a < PATCH_H; ++a) {
+        T* row = dx + (((image * s.height + y + a) * s.width + x) * CHANNELS + channel);
+        UNROLLED (int b = 0; b < PATCH_W; ++b)
+            if (u32(y + a) < u32(s.height) && u32(x + b) < u32(s.width)) store(row + b * CHANNELS, sums[a][b]);
     }
 }

@@ -11,7 +11,7 @@ from pycudnn.array import DeviceArray
 from pycudnn.cudnn.pooling import MaxPooling
 from pycudnn.dtypes import DType
 from pycudnn.ops.call import Call, ceil_div, expect_shape, operator
-from pycudnn.ops.source import VECTOR_BYTES, index_type, kernel, pack_divisor, vector_width, window_macros
+from pycudnn.ops.source import index_type, kernel, pack_divisor, vector_width, window_macros
 from pycudnn.ops.staging import readable, writable
 from pycudnn.window import Window
 
@@ -60,17 +60,19 @@ def _launch(
 ) -> None:
     images, channels, *image = x.shape
     expect_shape("a pooled array", y, (images, channels, *window.output_size(x.shape[2:])))
-    patch = window.stride if math.prod(window.stride) <= _LARGEST_PATCH else (1, 1)
+    # Overlapping windows at a stride of 1 are worth a patch of two strides.
+    patch = tuple(2 if stride == 1 < size else stride for stride, size in zip(window.stride, window.size))
+    patch = patch if math.prod(patch) <= _LARGEST_PATCH else (1, 1)
     places = y.shape[2:]
     if name == "pool_backward":
         places = tuple(ceil_div(n + pad, p) - pad // p for n, pad, p in zip(image, window.padding, patch))
-    # A few channels that make no aligned vector are taken together all the same, to share the index arithmetic.
-    width = channels if channels * x.dtype.itemsize < VECTOR_BYTES else vector_width(channels, x.dtype)
-    counts = (channels // width, *places[::-1])
+    # Three channels make no vector, but going forward they are worth one thread, which shares the index arithmetic.
+    width = channels if channels == 3 and name == "pool_forward" else vector_width(channels, x.dtype)
     macros: dict[str, Any] = {"T": x.dtype, "A": dtypes.accumulator(x.dtype), "WINNER": winner_type(window)}
-    macros |= {"MODE": mode, "WIDTH": width, "PATCH_H": patch[0], "PATCH_W": patch[1], **window_macros(window)}
-    count = images * math.prod(counts)
-    sizes = b"".join(map(pack_divisor, counts)) + struct.pack("5i", *x.shape[1:], *y.shape[2:])
+    macros |= {"MODE": mode, "CHANNELS": channels, "WIDTH": width, **window_macros(window)}
+    macros |= {"PATCH_H": patch[0], "PATCH_W": patch[1]}
+    count = images * math.prod(places) * channels // width
+    sizes = b"".join(map(pack_divisor, places[::-1])) + struct.pack("4i", *image, *y.shape[2:])
     source = kernel("pooling.cu", name, I=index_type(x, y), **macros)
     call.launch(source, ceil_div(count, 256), 256, count, sizes, *arrays)
 
