@@ -1,5 +1,6 @@
 """What every case shares: the result, the clock and the check."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -41,6 +42,12 @@ def time_us(step: Callable[[], object], wait: Callable[[], object], steps: int =
         wait()
         times.append((time.perf_counter() - start) / steps * 1e6)
     return statistics.median(times[1:])  # the first round warms up
+
+
+def replay_us(replay: Callable[[], object], wait: Callable[[], object]) -> float:
+    """The same for a short graph. A round lasts about 30 ms, which makes little of its start and its end."""
+    estimate = time_us(replay, wait, steps=5, rounds=1)
+    return time_us(replay, wait, steps=math.ceil(30_000 / estimate), rounds=5)
 
 
 def check(what: str, got: np.ndarray, want: np.ndarray, tolerance: float) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 
 import nn
 import pycudnn
-from benchmarks.measure import MEMORY_RATE, Case, Result, check, time_us
+from benchmarks.measure import MEMORY_RATE, Case, Result, check, replay_us
 
 _TOLERANCE = {"float16": 1e-3, "float32": 1e-5}
 
@@ -25,7 +25,7 @@ def _replayed(work: Callable[[], object]) -> float:
     def step() -> None:
         work()
 
-    return time_us(step, pycudnn.synchronize, steps=20, rounds=5)
+    return replay_us(step, pycudnn.synchronize)
 
 
 def _both_passes(layer: nn.Module, x: Any, dy: Any) -> Callable[[], object]:

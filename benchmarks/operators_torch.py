@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.measure import WrongResult, time_us
+from benchmarks.measure import WrongResult, replay_us
 
 
 def _peers(function: Callable[[Any], Any], x: Any, dy: Any, *ours: Any) -> dict[str, float]:
@@ -29,7 +29,7 @@ def _peers(function: Callable[[Any], Any], x: Any, dy: Any, *ours: Any) -> dict[
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             work()
-        times[name] = time_us(graph.replay, torch.cuda.synchronize, steps=20, rounds=5)
+        times[name] = replay_us(graph.replay, torch.cuda.synchronize)
     torch.compiler.reset()
     return times
 

@@ -10,7 +10,8 @@ from pycudnn.ops.source import VECTOR_BYTES, index_type, kernel, pack_divisor, p
 from pycudnn.ops.staging import readable, typed
 
 
-_THREADS = 256
+_THREADS = 512
+#: Vectors for each thread going forward. Backward, a thread has M loads in flight anyway.
 _ITEMS = 2
 
 
