@@ -2,6 +2,7 @@
 
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -341,3 +342,15 @@ def test_mistakes_with_a_users_kernel():
     with pytest.raises(pycudnn.CudaError, match='"blockIdz" is undefined'):
         pycudnn.Kernel(SCALE.replace("blockIdx", "blockIdz"), "scale").launch(1, 4, [t])
     close(t, np.ones(4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_what_the_manual_says_of_cudnns_pooling(dtype, gpu):
+    windows = np.array([[1, 2, 2, 2], [1, np.nan, np.nan, 0], [-np.inf] * 4])
+    layer, x = (
+        gpu.move(nn.SpatialMaxPoolingNHWC(2, 2, backend="cudnn"), dtype),
+        gpu.put(windows.reshape(3, 2, 2, 1), dtype),
+    )
+    close(layer.forward(x).ravel(), np.array([2, np.nan, float(ml_dtypes.finfo(dtype).min)]))
+    close(layer.backward(x, np.ones_like(layer.output)).reshape(3, 4), np.array([[0, 1, 0, 0], [0, 1, 0, 0], [0] * 4]))

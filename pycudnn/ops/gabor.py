@@ -9,7 +9,6 @@ from pycudnn.ops.call import Argument, Call, ceil_div, expect_shape, operator
 from pycudnn.ops.source import VECTOR_BYTES, index_type, kernel, pack_divisor, pack_strided, vector_width
 from pycudnn.ops.staging import readable, typed
 
-
 _THREADS = 512
 #: Vectors for each thread going forward. Backward, a thread has M loads in flight anyway.
 _ITEMS = 2
