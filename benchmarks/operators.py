@@ -85,7 +85,9 @@ def columns(
     shape: tuple[int, ...] = (32, 64, 112, 112),
     window: tuple[int, ...] = (3, 1, 1, 1),
     channels_last: bool = False,
+    taps_last: bool = False,
 ) -> Result:
+    """`taps_last` stores col2im's columns as Deeplearning4j does, in the order (N, oH, oW, C, kH, kW)."""
     size, *rest = window
     unfold = _typed(nn.Im2Col(*np.repeat(window, 2).tolist()), dtype)
     image = _random(shape, dtype, channels_last)
@@ -94,6 +96,8 @@ def columns(
     if operator == "col2im":
         layer = _typed(nn.Col2Im(shape[3], shape[2], *np.repeat(rest, 2).tolist()), dtype)
         x, image_bytes = nn.normal(entries), image.nbytes
+        if taps_last:
+            x = x.transpose(0, 4, 5, 1, 2, 3).copy("C").transpose(0, 3, 4, 5, 1, 2)
     layer.forward(x)
     _check_ends(layer, x)
     result = Result(_replayed(lambda: layer.forward(x)), (image_bytes + entries.nbytes) / MEMORY_RATE)
@@ -199,6 +203,7 @@ NEIGHBOURS: dict[str, Case] = {
         for suffix, dtype in (("", "float32"), ("-half", "float16"))
         for name, change in _COLUMNS.items()
     },
+    "col2im-taps-last": partial(columns, "col2im", taps_last=True),
     "im2col-half": partial(columns, "im2col", dtype="float16"),
     **{f"{name}-random": partial(case, smooth=False) for name, case in CASES.items() if name.startswith("warp")},  # type: ignore[call-arg]
     "warp-frame-backward-deterministic": partial(warp, _FRAME, True, deterministic=True),

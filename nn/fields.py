@@ -9,7 +9,6 @@ import numpy as np
 
 from nn.arrays import Array, Device, converted, owner
 from nn.watch import Use, note
-from pycudnn import dtypes
 from pycudnn.dtypes import DType
 
 if TYPE_CHECKING:
@@ -22,11 +21,15 @@ Place = tuple[Device, DType]
 class Slot:
     """Holds one array. Modules that share it hold the same slot, so they follow it when it moves."""
 
-    def __init__(self, value: Array, place: Place, precise: bool) -> None:
+    def __init__(self, value: Array, place: Place, least: DType | None) -> None:
         self.value = value
         self.place = place
-        #: Kept in float32 when the module is in 16 bits.
-        self.precise = precise
+        #: The narrowest type that it may have, whatever the module's.
+        self.least = least
+
+
+def at_least(least: DType | None, dtype: DType) -> DType:
+    return dtype if least is None or dtype.itemsize >= least.itemsize else least
 
 
 class Stored:
@@ -35,9 +38,9 @@ class Stored:
     `gradient` names the field that is made and removed along with this one.
     """
 
-    def __init__(self, gradient: str | None = None, precise: bool = False) -> None:
+    def __init__(self, gradient: str | None = None, least: DType | None = None) -> None:
         self._gradient = gradient
-        self._precise = precise
+        self._least = least
 
     def __set_name__(self, cls: type, name: str) -> None:
         self._name = name
@@ -68,8 +71,8 @@ class Stored:
             slot.value[...] = values
             return
         device, dtype = holder._place
-        array = converted(values, dtypes.accumulator(dtype) if self._precise else dtype, device)
-        holder._slots = {**holder._slots, name: Slot(array, holder._place, self._precise)}
+        array = converted(values, at_least(self._least, dtype), device)
+        holder._slots = {**holder._slots, name: Slot(array, holder._place, self._least)}
         if self._gradient and self._gradient not in holder._slots:
             setattr(holder, self._gradient, np.zeros(shape, dtype))
 

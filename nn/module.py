@@ -10,6 +10,7 @@ from nn.fields import Stored, orphans
 from nn.flat import Flat, flatten, unique_pairs
 from nn.moving import sharers
 from nn.watch import Use, note
+from pycudnn import dtypes
 from pycudnn.layout import Shape
 from pycudnn.ops.formula import add_scaled
 
@@ -28,8 +29,8 @@ class Module(Component):
     bias = Stored(gradient="gradBias")
     gradWeight = Stored()
     gradBias = Stored()
-    running_mean = Stored(precise=True)
-    running_var = Stored(precise=True)
+    running_mean = Stored(least=dtypes.float32)
+    running_var = Stored(least=dtypes.float32)
 
     train: bool = True
     #: The children, if there are any.

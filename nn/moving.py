@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from nn.arrays import ARRAY_TYPES, Array, converted, device_of, map_arrays
-from nn.fields import Place, orphans
+from nn.fields import Place, at_least, orphans
 from pycudnn import dtypes
 
 if TYPE_CHECKING:
@@ -61,12 +61,12 @@ def move(components: list[Component], destination: Callable[[Place], Place], ret
     replacements: dict[int, Array] = {}
     for component in components:
         device, dtype = destination(component._place)
-        precise = {id(slot.value) for slot in component._slots.values() if slot.precise}
+        least = {id(slot.value): slot.least for slot in component._slots.values()}
         retyped = retype or any(slot.place[1] != dtype for slot in component._slots.values())
         for array in held_arrays(component):
             wanted = array.dtype
             if retyped and array.dtype in dtypes.FLOATS:
-                wanted = dtypes.accumulator(dtype) if id(array) in precise else dtype
+                wanted = at_least(least.get(id(array)), dtype)
             movable = array.dtype in dtypes.C_NAMES and id(array) not in replacements
             if movable and (device_of(array), array.dtype) != (device, wanted):
                 replacements[id(array)] = converted(array, wanted, device)

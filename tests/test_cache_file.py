@@ -5,6 +5,8 @@ import shutil
 import signal
 import sqlite3
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +18,7 @@ from caching import entry, finish, start
 from helpers import DATA
 from pycudnn.cli import main
 from pycudnn.tuning import schema, store
-from pycudnn.tuning.cache import Record
+from pycudnn.tuning.cache import Record, _change
 from pycudnn.tuning.store import Store
 
 THREE = [entry(1, hits=7), entry(2, "backward_data", "bfloat16", "guessed"), entry(3, source="pinned")]
@@ -103,7 +105,7 @@ WRITER = """
 import os, resource, signal, warnings
 import pycudnn
 from caching import entry
-from pycudnn.tuning.cache import Record, cache
+from pycudnn.tuning.cache import Record, _change, cache
 from pycudnn.tuning.store import Store
 
 def keep(item):
@@ -294,3 +296,45 @@ def test_the_command_line(filled, tmp_path, capsys):
 def test_the_command_needs_no_nvidia_package(filled):
     code = "import runpy; sys.modules['cuda'] = None; runpy.run_module('pycudnn', run_name='__main__')"
     assert len(json.loads(finish(start(code, "cache", "list", "--json"))[0])) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*searched for again")
+def test_writers_that_meet_a_foreign_file_together_lose_nothing(cache):
+    cache.path.parent.mkdir(parents=True, exist_ok=True)
+    for _ in range(10):
+        cache.path.write_text("somebody else's" * 100)
+        barrier = threading.Barrier(8)
+
+        def write(batch, barrier=barrier):
+            barrier.wait()
+            _change(cache.path, lambda file: file.write([(entry(batch), True)]))
+
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(write, range(1, 9)))
+        assert len(on_disk()) == 8 and cache.path.with_suffix(".damaged").read_text() == "somebody else's" * 100
+
+
+def test_an_unreadable_cache_is_not_exported_over_a_backup(filled, tmp_path):
+    backup = tmp_path / "backup.json"
+    filled.export(backup)
+    filled.path.write_bytes(filled.path.read_bytes()[:5000])
+    with pytest.raises(pycudnn.Error, match="damaged"):
+        filled.export(backup)
+    assert len(json.loads(backup.read_text())) == 3
+
+
+def test_an_import_keeps_local_rejections(cache, tmp_path):
+    theirs, file = entry(), tmp_path / "theirs.json"
+    file.write_text(schema.dumps([theirs]))
+    keep(replace(theirs, candidates=theirs.runners_up, rejected=(theirs.best,)))
+    cache.import_(file)
+    (merged,) = cache.entries()
+    assert [item.engine for item in (*merged.candidates, *merged.rejected)] == [28, 70] and merged.engine == 28
+
+
+def test_counting_hits_does_not_undo_a_clear(filled):
+    with pytest.raises(ValueError, match="filter id is empty"):
+        filled.clear(id="")
+    Store(filled.path).delete()
+    Store(filled.path).write([(THREE[0], False)])
+    assert on_disk() == []

@@ -2,13 +2,18 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+import nn
 import pycudnn
 from caching import H100, entry, finish, problem, start
+from helpers import close, passes
 from pycudnn import Candidate, Entry
+from pycudnn.cudnn.convolution import Problem
 from pycudnn.ops.convolution import samples_at_once
 from pycudnn.tuning import engines, errata, ranking
+from pycudnn.tuning.arbiter import exact_element
 from pycudnn.tuning.budget import Budget
 from pycudnn.tuning.find import Policy, find
 from pycudnn.tuning.store import Store
@@ -57,8 +62,8 @@ def test_only_a_higher_limit_needs_another_race():
     ("verdicts", "checked", "rejected"),
     [
         ({6: True}, True, False),
-        ({6: False, 7: True}, True, False),
-        ({6: False, 7: False}, False, True),
+        ({6: None, 7: True}, True, False),
+        ({6: False, 7: True}, False, True),
         ({}, False, False),
     ],
 )
@@ -67,6 +72,17 @@ def test_a_winner_needs_one_other_engine_to_agree(verdicts, checked, rejected):
     after = ranking.judged(before, before.best, 0, lambda witness: ({5: True} | verdicts).get(witness.engine))
     assert after.best.checked == checked
     assert (after.rejected, after.best) == (((before.best,), before.candidates[1]) if rejected else ((), before.best))
+
+
+@pytest.mark.parametrize("operation", ["forward", "backward_data", "backward_filter"])
+def test_the_arbiter_follows_the_numpy_path(operation, rng):
+    layer = nn.SpatialDilatedConvolution(4, 6, 3, 2, 2, 1, 2, 1, 1, 3, groups=2).double().noBias()
+    x, dy = rng.standard_normal((2, 4, 6, 7)), rng.standard_normal((2, 6, 5, 5))
+    output, gradInput, (gradWeight,) = passes(layer, x, dy)
+    case = Problem(operation, "float64", x.shape, layer.weight.shape, dy.shape, (1, 2), (1, 2), (3, 1))
+    want = (gradInput, gradWeight, output)[case.written]
+    got = [exact_element(case, (x, layer.weight, dy), index) for index in np.ndindex(want.shape)]
+    close(np.reshape(got, want.shape), want, 1e-13)
 
 
 def test_errata_hold_for_their_versions_ranks_and_cards():

@@ -354,3 +354,55 @@ def test_what_the_manual_says_of_cudnns_pooling(dtype, gpu):
     )
     close(layer.forward(x).ravel(), np.array([2, np.nan, float(ml_dtypes.finfo(dtype).min)]))
     close(layer.backward(x, np.ones_like(layer.output)).reshape(3, 4), np.array([[0, 1, 0, 0], [0, 1, 0, 0], [0] * 4]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", IMAGE_ORDERS[:2])
+def test_warping_over_two_to_the_31_elements(order, rng):
+    shape, layer = (4100, 32, 128, 128), nn.Interpolation().half().cuda()
+    image = pycudnn.zeros([shape[axis] for axis in order], np.float16).transpose(np.argsort(order).tolist())
+    flow = pycudnn.zeros((shape[0], 2, *shape[2:]), np.float16)
+    host, ends, _ = flow_problem("bilinear", rng, "float16", 32, shape=(2, *shape[2:]))
+    both = np.s_[:: shape[0] - 1]
+    image[both], flow[both] = ends
+    assert image.size > 2**31
+    got = [layer.forward([image, flow]), *layer.backward([image, flow], image)]
+    output, gradients, _ = passes(host.half(), ends, ends[0])
+    close([array[both] for array in got], [output, *gradients], TOLERANCE["float16"])
+    del layer, image, got
+    pycudnn.trim_memory()
+
+
+def test_a_projection_can_skip_its_only_gradient(rng):
+    layer, flow, dy = flow_problem("projection", rng, "float32", 2)
+    want = passes(layer, flow, dy)[1]
+    assert passes(layer.skipGradients("flow"), flow, dy)[1] is None
+    close(passes(layer.skipGradients(), flow, dy)[1], want)
+
+
+def test_the_columns_of_an_empty_image_are_its_padding(device):
+    close(
+        device.move(nn.Im2Col(1, 1, 1, 1, 1, 1)).forward(device.put(np.zeros((1, 2, 0, 3), np.float32))),
+        np.zeros((1, 2, 1, 1, 2, 5)),
+    )
+
+
+def test_the_bank_follows_nScale_and_keeps_float64(device):
+    layer = device.move(nn.SpatialGaborConvolution(1, 1, 5, 5), "float16")
+    layer.nScale = 1
+    close(layer.double().bank, nn.gaborFilterBank(1, 4, 5, 5))
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "text"),
+    [
+        ((1, 4, 4), ((2, 2), (2, 2), (0, 0), (1, 1)), "got (1, 4, 4)"),
+        ((1, 1, 4, 4), ((2, 2), (2, 2), (2, 2), (1, 1)), "half of the window (2, 2), got (2, 2)"),
+        ((1, 1, 1, 1), ((2, 2), (1, 1), (1, 1), (2, 2)), "misses an image of size (1, 1)"),
+        ((1, 1, 4, 4), ((2, 2), (2, 2), (0, 0), (1, 1)), "shape (1, 1, 2, 2), got (1, 1, 1, 1)"),
+    ],
+)
+def test_the_pooling_operator_checks_its_operands(shape, window, text, device):
+    x, y, winners = device.put([np.zeros(shape), np.zeros((1, 1, 1, 1)), np.zeros((1, 1, 1, 1), np.uint8)])
+    with pytest.raises(ValueError, match=re.escape(text)):
+        operators(x).max_pool_forward(y, winners, x, Window(*window))

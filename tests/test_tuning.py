@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import json
 import time
+import warnings
 from itertools import pairwise
 
 import numpy as np
@@ -371,3 +372,34 @@ def test_200_image_sizes_cost_little_more_than_heuristics(cache, rng):
     print(f"\nheuristics {guessing:.2f} s, tuning {tuning:.2f} s: {tuning / guessing:.2f}x")
     print(f"{stats['timed']} of {stats['entries']} problems were timed")
     assert tuning <= 1.3 * guessing and stats["timed"] >= 11 and stats["guessed"] > 200
+
+
+@pytest.mark.parametrize("operation", ["forward", "backward_data", "backward_filter"])
+@pytest.mark.parametrize("liar_wins", [False, True])
+def test_a_dispute_with_one_witness_goes_to_the_right_engine(liar_wins, operation, cache, gpu, rng, monkeypatch):
+    """The heuristics' first engine is right, and every other is rigged to be wrong in a way of its own."""
+    layer, (x, _), _ = case(gpu, rng, "float32")
+    with pycudnn.configure(benchmark=False):
+        honest = layer.algorithms(x)[operation].engine
+    cache.clear()
+    build, bind = engines.OperationGraph.plan, race.Track._bind
+
+    def plan(graph, engine, knobs):
+        built = build(graph, engine, knobs)
+        built.lies, built.lie = engine != honest, 0x42000000 + (engine << 16)
+        return built
+
+    def wrongly(track, plan, result, workspace):
+        right = bind(track, plan, result, workspace)
+        if plan.lies and track._problem.operation == operation:
+            return lambda stream: (right(stream), cu.cuMemsetD32Async(result.address, plan.lie, 4, stream))
+        return right
+
+    monkeypatch.setattr(engines.OperationGraph, "plan", plan)
+    monkeypatch.setattr(race.Track, "_bind", wrongly)
+    monkeypatch.setattr(race.Track, "race", lambda _, plans: [1.0 + (plan.lies != liar_wins) for plan in plans])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        entry = layer.algorithms(x)[operation]
+    assert honest not in [item.engine for item in entry.rejected]
+    assert entry.engine == honest and bool(entry.rejected) == liar_wins

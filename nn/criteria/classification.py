@@ -11,7 +11,7 @@ from pycudnn import dtypes
 
 
 class Classification(Criterion):
-    weights = Stored(precise=True)
+    weights = Stored(least=dtypes.float32)
 
     def __init__(self, weights: Any = None, sizeAverage: bool = True, ignoreIndex: int = -100) -> None:
         self.weights = weights

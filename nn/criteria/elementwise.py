@@ -69,7 +69,7 @@ class BCECriterion(Elementwise):
     `weights` has an entry for each column of an (N, C) input, or for each element.
     """
 
-    weights = Stored(precise=True)
+    weights = Stored(least=dtypes.float32)
 
     def __init__(self, weights: Any = None, sizeAverage: bool = True) -> None:
         self.weights = weights

@@ -41,7 +41,7 @@ class GaborOrientationFilter(Module):
     output[o M + a, i M + m] = input[o, i, m] * bank[a].
     """
 
-    bank = Stored(precise=True)
+    bank = Stored(least=dtypes.float64)
 
     def __init__(self, bank: Any) -> None:
         if np.ndim(bank) != 3:
@@ -73,7 +73,7 @@ class SpatialGaborConvolution(Convolution):
     nInputPlane, M, kH, kW), and a group shares one bias. Both start uniform on ±1/√(nInputPlane M kW kH).
     """
 
-    bank = Stored(precise=True)
+    bank = Stored(least=dtypes.float64)
 
     def __init__(
         self,
@@ -92,15 +92,21 @@ class SpatialGaborConvolution(Convolution):
         dilationH: int = 1,
         expand: bool = False,
     ) -> None:
-        self.nOrientation, self.nScale = (
-            whole("nOrientation", nOrientation, default=4),
-            whole("nScale", nScale, default=3),
-        )
+        self.nOrientation = whole("nOrientation", nOrientation, default=4)
         self.dilationW = whole("dilationW", dilationW, default=1)
         self.dilationH = whole("dilationH", dilationH, default=1)
         self.expand = flag("expand", expand)
         super().__init__(nInputPlane, nOutputPlane, kW, kH, dW, dH, padW, padH)
-        self.bank = gaborFilterBank(self.nScale, self.nOrientation, self.kW, self.kH)
+        self.nScale = nScale
+
+    @property
+    def nScale(self) -> int:
+        return self._scale
+
+    @nScale.setter
+    def nScale(self, nScale: int) -> None:
+        scale = whole("nScale", nScale, default=3)
+        self.bank, self._scale = gaborFilterBank(scale, self.nOrientation, self.kW, self.kH), scale
 
     def _weight_shape(self) -> Shape:
         return self.nOutputPlane, self.nInputPlane, self.nOrientation, self.kH, self.kW

@@ -7,6 +7,7 @@ from typing import Self
 
 from nn.arguments import flag
 from nn.arrays import Array, Tree, describe, is_planar, operators
+from nn.component import EMPTY
 from nn.layers.inplace import protected
 from nn.module import Module
 from pycudnn import dtypes
@@ -25,6 +26,8 @@ class FlowLayer(Module):
             if name not in self._inputs:
                 raise self._error(f"there is no input {name!r}; the inputs are {', '.join(self._inputs)}")
         self._skipped = names
+        if len(self._inputs) == 1:
+            self.gradInput = None if names else EMPTY
         return self
 
     def _arrays(self, input: Tree, count: int) -> list[Array]:
@@ -107,7 +110,7 @@ class Projection(FlowLayer):
         return self.output
 
     def updateGradInput(self, input: Tree, gradOutput: Array) -> Tree:
-        if self.gradInput is None or self._skipped == self._inputs == ("flow",):
+        if self.gradInput is None:
             return None
         if self.fillHoles:
             raise self._error("fillHoles=True is for inference, and has no backward pass")

@@ -3,6 +3,7 @@
 from numpy import ndarray
 
 from nn.reference.elementwise import quiet, wide
+from pycudnn.ops.call import expect_shape
 from pycudnn.ops.gabor import expanded_shape
 
 
@@ -14,6 +15,7 @@ def gabor_forward(expanded: ndarray, weight: ndarray, bank: ndarray) -> None:
 
 @quiet
 def gabor_backward(grad_weight: ndarray, gradient: ndarray, bank: ndarray, scale: float, accumulate: bool) -> None:
+    expect_shape("an expanded weight", gradient, expanded_shape(grad_weight.shape, bank.shape))
     by_orientation = wide(gradient, grad_weight.dtype).reshape(len(grad_weight), len(bank), *grad_weight.shape[1:])
     fresh = scale * (by_orientation * wide(bank)[:, None, None]).sum(1)
     grad_weight[...] = wide(grad_weight) + fresh if accumulate else fresh

@@ -6,11 +6,13 @@ from numpy import ndarray
 from nn.reference.elementwise import quiet, wide
 from nn.reference.windows import canvas, padded, taps
 from pycudnn.layout import Shape
+from pycudnn.ops.pooling import check_pooling
 from pycudnn.window import Window
 
 
 @quiet
 def max_pool_forward(y: ndarray, winners: ndarray, x: ndarray, window: Window) -> None:
+    check_pooling(x.shape, y.shape, window)
     x, counts = wide(x), y.shape[2:]
     best = np.full((len(y), *counts, y.shape[1]), -np.inf, x.dtype)
     winner = np.full(best.shape, -1)
@@ -23,6 +25,7 @@ def max_pool_forward(y: ndarray, winners: ndarray, x: ndarray, window: Window) -
 
 @quiet
 def max_pool_backward(dx: ndarray, dy: ndarray, winners: ndarray, window: Window) -> None:
+    check_pooling(dx.shape, dy.shape, window)
     gradient, winner = np.moveaxis(wide(dy, dx.dtype), 1, -1), np.moveaxis(winners, 1, -1)
     sums, inner = canvas(dx.shape, window, 0, gradient.dtype)
     # From the last tap to the first, so that a pixel meets its windows by rows, as in Torch7 and the kernel.
@@ -42,12 +45,14 @@ def _divisors(image: Shape, window: Window, count_padding: bool) -> ndarray:
 
 @quiet
 def average_pool_forward(y: ndarray, x: ndarray, window: Window, count_padding: bool) -> None:
+    check_pooling(x.shape, y.shape, window)
     sums = sum(taps(padded(wide(x), window, 0), window, y.shape[2:]))
     y[...] = np.moveaxis(sums / _divisors(x.shape[2:], window, count_padding), -1, 1)
 
 
 @quiet
 def average_pool_backward(dx: ndarray, dy: ndarray, window: Window, count_padding: bool) -> None:
+    check_pooling(dx.shape, dy.shape, window)
     shares = np.moveaxis(wide(dy, dx.dtype), 1, -1) / _divisors(dx.shape[2:], window, count_padding)
     sums, inner = canvas(dx.shape, window, 0, shares.dtype)
     for target in taps(sums, window, dy.shape[2:]):

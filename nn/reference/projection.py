@@ -50,6 +50,7 @@ def projection_backward(
     weights: ndarray | None,
 ) -> None:
     landing, vectors, masses = _prepare(flow, weights)
+    check_projection(flow, weights, sums, gradOutput=gradient, out=out)
     g, result, totals = (rows(array, vectors.dtype.type) for array in (gradient.astype(flow.dtype), out, sums))
     shares = np.where(totals > 0, g / totals, 0)
     by_flow, by_weight = np.zeros_like(g), np.zeros_like(totals)

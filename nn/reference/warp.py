@@ -5,6 +5,7 @@ from numpy import ndarray
 
 from nn.reference.elementwise import quiet
 from nn.reference.flow import Landing, arithmetic_of, rows, store
+from pycudnn.ops.flow import check_field
 from pycudnn.ops.warp import check_warp
 
 
@@ -36,6 +37,7 @@ def warp_backward(
     filter: ndarray | None,
 ) -> None:
     landing, pixels, taps = _prepare(image, flow, filter)
+    check_field("a gradOutput", gradient, None, image.shape)
     everywhere = rows(gradient.astype(image.dtype), pixels.dtype.type)
     live, g = landing.live, everywhere[landing.live]
     by_image = np.zeros_like(pixels) if filter is None else np.where(live[:, None], 0, everywhere)

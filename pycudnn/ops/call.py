@@ -144,6 +144,6 @@ def power_of_two(at_least: int, at_most: int) -> int:
     return min(1 << max(at_least - 1, 0).bit_length(), at_most)
 
 
-def expect_shape(name: str, array: DeviceArray | None, shape: Shape) -> None:
+def expect_shape(name: str, array: Any, shape: Shape) -> None:
     if array is not None and array.shape != shape:
         raise ValueError(f"expected {name} of shape {shape}, got {array.shape}")

@@ -54,7 +54,7 @@ def col2im(call: Call, image: DeviceArray, columns: DeviceArray, window: Window)
 
 
 def _launch(call: Call, name: str, image: DeviceArray, columns: DeviceArray, window: Window) -> None:
-    if not image.size:
+    if not (image if name == "col2im" else columns).size:
         return
     stride, inner = window.stride[1], has_inner_channels(columns)
     width = run = image_pack = 1

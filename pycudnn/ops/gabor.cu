@@ -1,6 +1,6 @@
 // Gabor orientation filters: a weight (O, I, M, KH, KW) times each of a bank's M filters makes an ordinary
 // weight (O M, I M, KH, KW). A thread takes WIDTH adjacent elements of the result, so that writes are one stream.
-// WIDTH is above 1 only where both arrays are in C order, which DENSE says.
+// WIDTH is above 1 only where both arrays are in C order, which DENSE says. B is the bank's type.
 #include "strided.cuh"
 
 constexpr int TAPS = KH * KW;
@@ -16,11 +16,11 @@ struct Place {
     INLINE T* in(const Strided<T>& expanded, I plane) const {
         return DENSE ? expanded.at(plane) + within : expanded.at(plane, channel, tap / KW, tap % KW);
     }
-    INLINE A in(const A* bank, int orientation, int i) const { return bank[orientation * TAPS + u32(tap + i) % TAPS]; }
+    INLINE A in(const B* bank, int orientation, int i) const { return A(bank[orientation * TAPS + u32(tap + i) % TAPS]); }
 };
 
 // `row` is the number of elements for one output plane.
-KERNEL(THREADS) gabor_forward(i64 count, Divisor row, Strided<T, 5> weight, Strided<T> expanded, const A* bank) {
+KERNEL(THREADS) gabor_forward(i64 count, Divisor row, Strided<T, 5> weight, Strided<T> expanded, const B* bank) {
     wait_for_inputs();
     A values[ITEMS][WIDTH];
     T* targets[ITEMS] = {};
@@ -35,7 +35,7 @@ KERNEL(THREADS) gabor_forward(i64 count, Divisor row, Strided<T, 5> weight, Stri
     UNROLLED (int item = 0; item < ITEMS; ++item) if (targets[item]) store(targets[item], values[item]);
 }
 
-KERNEL(THREADS) gabor_backward(i64 count, Divisor row, Strided<T, 5> weight, Strided<T> expanded, const A* bank,
+KERNEL(THREADS) gabor_backward(i64 count, Divisor row, Strided<T, 5> weight, Strided<T> expanded, const B* bank,
                                double scale, i64 accumulate) {
     wait_for_inputs();
     I plane = (I(blockIdx.x) * THREADS + I(threadIdx.x)) * WIDTH;

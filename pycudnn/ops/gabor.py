@@ -49,6 +49,8 @@ def _launch(
     width = vector_width(row, weight.dtype) if dense else 1
     count, items = (expanded.size, _ITEMS) if name == "gabor_forward" else (weight.size, 1)
     sizes = dict(zip(("M", "KH", "KW"), bank.shape), DENSE=dense, WIDTH=width, THREADS=_THREADS, ITEMS=items)
-    source = kernel("gabor.cu", name, T=weight.dtype, A=arithmetic, I=index_type(weight, expanded), **sizes)
-    arrays = pack_strided(weight, 5), pack_strided(expanded), readable(call, bank, arithmetic)
+    source = kernel(
+        "gabor.cu", name, T=weight.dtype, A=arithmetic, B=bank.dtype, I=index_type(weight, expanded), **sizes
+    )
+    arrays = pack_strided(weight, 5), pack_strided(expanded), readable(call, bank)
     call.launch(source, ceil_div(count, _THREADS * items * width), _THREADS, count, pack_divisor(row), *arrays, *more)

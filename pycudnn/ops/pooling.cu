@@ -50,7 +50,7 @@ INLINE void for_taps(const Sizes& s, const T* corner, int top, int left, float p
         bool row_inside = u32(top + u * DH) < u32(s.height);
 #pragma unroll COLUMNS
         for (int v = 0; v < KW; ++v) {
-            visit(u * KW + v, fetch_if(row_inside && u32(left + v * DW) < u32(s.width), row + v * DW * CHANNELS, blank));
+            visit(u * KW + v, fetch_if(row_inside && u32(left + v * DW) < u32(s.width), row + I(v * DW) * CHANNELS, blank));
         }
     }
 }
@@ -175,8 +175,8 @@ KERNEL(256) pool_backward(i64 count, Sizes s, T* dx, const T* dy, const WINNER* 
 #pragma unroll COLUMNS
         for (int j = FIRST_J; j <= LAST_J; ++j) {
             bool exists = u32(i0 + i) < u32(s.out_height) && u32(j0 + j) < u32(s.out_width);
-            Pixel gradient = fetch_if(exists, dy + row + j * CHANNELS, Pixel{});
-            auto winner = fetch_if(exists && MODE == MAX, winners + row + j * CHANNELS, Pack<WINNER, WIDTH>{});
+            Pixel gradient = fetch_if(exists, dy + row + I(j) * CHANNELS, Pixel{});
+            auto winner = fetch_if(exists && MODE == MAX, winners + row + I(j) * CHANNELS, Pack<WINNER, WIDTH>{});
             A values[WIDTH];
             UNROLLED (int c = 0; c < WIDTH; ++c)
                 values[c] = MODE == MAX || !exists ? A(gradient.at[c]) : A(gradient.at[c]) / divisor(s, i0 + i, j0 + j);
@@ -192,6 +192,6 @@ KERNEL(256) pool_backward(i64 count, Sizes s, T* dx, const T* dy, const WINNER* 
     UNROLLED (int a = 0; a < PATCH_H; ++a) {
         T* row = dx + (((image * s.height + y + a) * s.width + x) * CHANNELS + channel);
         UNROLLED (int b = 0; b < PATCH_W; ++b)
-            if (u32(y + a) < u32(s.height) && u32(x + b) < u32(s.width)) store(row + b * CHANNELS, sums[a][b]);
+            if (u32(y + a) < u32(s.height) && u32(x + b) < u32(s.width)) store(row + I(b) * CHANNELS, sums[a][b]);
     }
 }

@@ -10,6 +10,7 @@ from pycudnn import dtypes
 from pycudnn.array import DeviceArray
 from pycudnn.cudnn.pooling import MaxPooling
 from pycudnn.dtypes import DType
+from pycudnn.layout import Shape
 from pycudnn.ops.call import Call, ceil_div, expect_shape, operator
 from pycudnn.ops.source import index_type, kernel, pack_divisor, vector_width, window_macros
 from pycudnn.ops.staging import readable, writable
@@ -22,6 +23,17 @@ _LARGEST_PATCH = 9
 def winner_type(window: Window) -> DType:
     """The type in which max pooling saves a place in this window."""
     return np.dtype(np.uint8 if math.prod(window.size) <= 256 else np.int32)
+
+
+def check_pooling(x: Shape, y: Shape, window: Window) -> None:
+    """The rules of every pooling operator, on either device."""
+    if len(x) != 4:
+        raise ValueError(f"expected an array of shape (N, C, H, W) to pool, got {x}")
+    if any(padding > size // 2 for padding, size in zip(window.padding, window.size)):
+        raise ValueError(f"the padding must be at most half of the window {window.size}, got {window.padding}")
+    window.refuse_empty(x[2:])
+    if y != (expected := (*x[:2], *window.output_size(x[2:]))):
+        raise ValueError(f"expected a pooled array of shape {expected}, got {y}")
 
 
 @operator(outputs=2)
@@ -58,8 +70,8 @@ def _average(count_padding: bool) -> str:
 def _launch(
     call: Call, name: str, mode: str, x: DeviceArray, y: DeviceArray, window: Window, *arrays: DeviceArray | None
 ) -> None:
+    check_pooling(x.shape, y.shape, window)
     images, channels, *image = x.shape
-    expect_shape("a pooled array", y, (images, channels, *window.output_size(x.shape[2:])))
     # Overlapping windows at a stride of 1 are worth a patch of two strides.
     patch = tuple(2 if stride == 1 < size else stride for stride, size in zip(window.stride, window.size))
     patch = patch if math.prod(patch) <= _LARGEST_PATCH else (1, 1)
@@ -95,7 +107,7 @@ def cudnn_max_pool_backward(
 
 
 def _cudnn_pooling(x: DeviceArray, y: DeviceArray, window: Window) -> MaxPooling:
-    expect_shape("a pooled array", y, (*x.shape[:2], *window.output_size(x.shape[2:])))
+    check_pooling(x.shape, y.shape, window)
     if max(window.dilation) > 1 or max(x.size, y.size) >= 2**31:
         raise ValueError(
             f"cuDNN's pooling takes no dilation and fewer than 2^31 elements, got {window.dilation} and shape {x.shape}"

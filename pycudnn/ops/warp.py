@@ -81,7 +81,7 @@ class _Warp:
             "WIDTH": width,
             "SHARE": ceil_div(turns, shares) * unit,
             "AT_ONCE": channels if 0 < channels <= FEW_CHANNELS else 1,
-            "PIXEL_STEP": step if step in (1, channels) else "I(image.step[3])",
+            "PIXEL_STEP": f"I({step})" if step in (1, channels) else "I(image.step[3])",
             "BLOCKS": 1 if not roomy else tuning.blocks if width == 1 else min(tuning.blocks, 3),
             **dict(zip(("REGION_WIDTH", "REGION_HEIGHT"), tuning.region)),
         }

@@ -119,9 +119,11 @@ class AlgorithmCache:
 
     def export(self, file: str | os.PathLike[str], **filters: Any) -> int:
         """Write entries to a JSON file. Returns how many."""
+        if self.path:
+            if os.path.realpath(file) == os.path.realpath(self.path):
+                raise ValueError(f"cannot export to {file}, which is the cache itself")
+            Store(self.path).read()  # raise if it is unreadable, rather than write nothing over an earlier export
         entries = self.entries(**filters)
-        if self.path and Path(file).resolve() == self.path.resolve():
-            raise ValueError(f"cannot export to {file}, which is the cache itself")
         Path(file).write_text(schema.dumps(entries) + "\n", encoding="utf-8")
         return len(entries)
 
@@ -129,6 +131,8 @@ class AlgorithmCache:
         """Add an exported file's entries, and return how many. A bad file raises ValueError and changes nothing."""
         entries = _read_export(Path(file))
         with self._lock:
+            known = {entry.id: entry for entry in self.entries()}
+            entries = [_without_rejected(entry, known.get(entry.id)) for entry in entries]
             if path := self.path:
                 self._save()
                 _change(path, lambda file: file.write([(entry, True) for entry in entries], add_hits=False))
@@ -219,13 +223,30 @@ class AlgorithmCache:
 
 
 def _change(path: Path, action: Callable[[Store], None], warn: Callable[[str], None] = lambda _: None) -> None:
-    file = Store(path)
-    try:
+    file, done = Store(path), False
+
+    def fails() -> bool:
+        nonlocal done
+        try:
+            action(file)
+            done = True
+        except DamagedError as error:
+            warn(str(error))
+        return not done
+
+    if fails():
+        file.set_aside(fails)
+    if not done:
         action(file)
-    except DamagedError as error:
-        warn(str(error))
-        file.set_aside()
-        action(file)
+
+
+def _without_rejected(entry: Entry, own: Entry | None) -> Entry:
+    """An imported ranking, less the candidates that have been found wrong here."""
+    if own is None or not own.rejected:
+        return entry
+    wrong = {(item.engine, item.knobs): item for item in (*entry.rejected, *own.rejected)}
+    kept = tuple(item for item in entry.candidates if (item.engine, item.knobs) not in wrong)
+    return replace(entry, candidates=kept, rejected=tuple(wrong.values())) if kept else own
 
 
 def _merged(record: Record, stored: Entry | None) -> Entry:
@@ -241,6 +262,8 @@ def _matcher(filters: dict[str, Any]) -> Callable[[Entry], bool]:
     for name, value in filters.items():
         if name not in _FILTERS:
             raise TypeError(f"there is no filter {name!r}; the filters are {', '.join(_FILTERS)}")
+        if value == "":
+            raise ValueError(f"the filter {name} is empty, and would match everything")
         if name in CHOICES and value not in CHOICES[name]:
             raise ValueError(f"{name} must be one of {', '.join(CHOICES[name])}; got {value!r}")
     return lambda entry: all(_FILTERS[name](entry, value) for name, value in filters.items())

@@ -12,11 +12,13 @@ import numpy as np
 
 from pycudnn.cudnn.plan import Execution, Plan
 from pycudnn.errors import CudnnError
+from pycudnn.layout import Shape
 from pycudnn.runtime.driver import cu
 from pycudnn.runtime.kernel import Kernel, Launch
 from pycudnn.runtime.memory import Allocation, require_headroom
 from pycudnn.runtime.stream import Step, Stream
 from pycudnn.runtime.timing import time_each
+from pycudnn.tuning.arbiter import exact_element
 from pycudnn.tuning.entry import Key
 
 SOURCE = files(__package__).joinpath("race.cu").read_text(encoding="utf-8")
@@ -72,7 +74,7 @@ class Track:
         return [max(round(times[n], 3), 0.001) if n in times else None for n in range(len(plans))]
 
     def agree(self, plan: Plan, witness: Plan) -> bool | None:
-        """Whether the two give the same numbers, or None if the witness fails to run."""
+        """Whether the two give the same numbers, or None if the witness fails to run or is itself the wrong one."""
         queue = self._stream.queue
         results = [self._result, Allocation(self._result.size, queue)]
         workspace = self._workspace([plan, witness])
@@ -91,7 +93,28 @@ class Track:
         cu.cuMemcpyDtoHAsync(maxima.ctypes.data, out.address, maxima.nbytes, queue.handle)
         cu.cuStreamSynchronize(queue.handle)
         difference, magnitude = maxima.max(axis=0)
-        return bool(difference <= self._tolerance * magnitude < math.inf)
+        if difference <= self._tolerance * magnitude < math.inf:
+            return True
+        return None if self._first_is_right(results) else False
+
+    def _first_is_right(self, results: Sequence[Allocation]) -> bool:
+        """Work out, on the host, the element where two results differ most."""
+        problem = self._problem
+        tensors = [self._download(memory, shape) for memory, shape in zip(self._tensors, problem.shapes)]
+        first, second = (
+            self._download(memory, problem.shapes[problem.written]).astype(np.float64) for memory in results
+        )
+        if not np.isfinite(first).all():
+            return False
+        index = np.unravel_index(np.abs(first - second).argmax(), first.shape)  # a NaN comes first
+        error = abs(first[index] - exact_element(problem, tensors, list(map(int, index))))
+        return bool(error <= self._tolerance / 2 * np.abs(first).max())
+
+    def _download(self, memory: Allocation, shape: Shape) -> np.ndarray:
+        host = np.empty((shape[0], *shape[2:], shape[1]), self._problem.dtype)
+        cu.cuMemcpyDtoHAsync(host.ctypes.data, memory.address, host.nbytes, self._stream.queue.handle)
+        cu.cuStreamSynchronize(self._stream.queue.handle)
+        return np.moveaxis(host, -1, 1)
 
     def _workspace(self, plans: Sequence[Plan]) -> Allocation:
         workspace = Allocation(max(plan.workspace for plan in plans), self._stream.queue)

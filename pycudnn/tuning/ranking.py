@@ -8,7 +8,6 @@ from pycudnn.tuning.entry import Candidate, Entry
 
 #: The engine that closes cuDNN's fallback list. It runs almost anything, with no workspace, and slowly.
 _PLAIN_ENGINE = 0
-_MOST_WITNESSES = 3
 
 
 def entrants(entry: Entry, limit: float) -> list[Candidate]:
@@ -30,24 +29,20 @@ def ranked(entry: Entry, raced: Sequence[Candidate], times: Sequence[float | Non
 
 
 def judged(entry: Entry, candidate: Candidate, limit: float, agrees: Callable[[Candidate], bool | None]) -> Entry:
-    """The entry with this candidate checked, or else rejected. It is unchanged if no other engine can run.
+    """The entry with this candidate checked, or else rejected. It is unchanged if there is no sound witness.
 
-    `agrees` compares a witness's numbers with the candidate's, and gives None if the witness cannot run. One
-    that agrees is enough, so a wrong witness condemns nobody. Other knobs do not make an engine independent.
+    `agrees` gives True if a witness's numbers match the candidate's, False if they show it to be wrong, and None
+    if the witness cannot run or is wrong itself. Other knobs do not make an engine independent.
     """
     witnesses: dict[int, Candidate] = {}
     for other in sorted(entry.candidates, key=lambda item: item.workspace > limit):
         if other.engine != candidate.engine:
             witnesses.setdefault(other.engine, other)
-    dissent = 0
-    for witness in witnesses.values():
-        if verdict := agrees(witness):
-            checked = replace(candidate, checked=True)
-            return replace(entry, candidates=tuple(checked if c == candidate else c for c in entry.candidates))
-        dissent += verdict is not None
-        if dissent == _MOST_WITNESSES:
-            break
-    if not dissent:
+    verdict = next((verdict for verdict in map(agrees, witnesses.values()) if verdict is not None), None)
+    if verdict is None:
         return entry
+    if verdict:
+        checked = replace(candidate, checked=True)
+        return replace(entry, candidates=tuple(checked if c == candidate else c for c in entry.candidates))
     others = tuple(other for other in entry.candidates if other != candidate)
     return replace(entry, candidates=others, rejected=(*entry.rejected, candidate))

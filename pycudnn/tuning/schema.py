@@ -97,6 +97,9 @@ def _problem(fields: _Fields) -> Problem:
         *(sizes(name, rank + 2) for name in _SHAPES),
         *(sizes(name, rank) for name in _WINDOW),
     )
+    channels, filter = problem.input[1], problem.filter
+    fits = channels % filter[1] == 0 and filter[0] % problem.groups == 0 and filter[0] == problem.output[1]
+    _expect(fits, "filter", f"a shape that fits {channels} channels and {problem.output[1]} planes", list(filter))
     fields.one_of("strides", [[list(steps) for steps in problem.strides]])
     fields.one_of("alignment", [problem.alignment])
     return problem

@@ -63,4 +63,6 @@ def search(record: Record, limit: float, stream: Stream) -> None:
                 f"cuDNN's engine {winner.engine} disagrees with other engines on {key.problem}, and is rejected",
                 stacklevel=1,
             )
+    if not entry.candidates:
+        raise CudnnError(f"each of cuDNN's engines gives wrong numbers for {key.problem}")
     record.entry, record.complete = entry, True

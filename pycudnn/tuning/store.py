@@ -1,9 +1,10 @@
 """The algorithm cache's SQLite file. Each use opens it afresh, so threads and forked processes share nothing."""
 
+import fcntl
 import json
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,9 @@ _MOST_ROW_BYTES = 1 << 17
 _TABLE = "CREATE TABLE entries (id TEXT PRIMARY KEY, timed INTEGER, hits INTEGER, used REAL, entry TEXT)"
 _SELECT = f"SELECT rowid, id, timed, hits, substr(CAST(entry AS BLOB), 1, {_MOST_ROW_BYTES}) FROM entries"
 #: A guess never takes the place of a timed ranking, nor does a mere count of hits that of a newer one.
-_UPSERT = """INSERT INTO entries VALUES (:id, :timed, :hits, :used, :entry) ON CONFLICT (id) DO UPDATE SET
+#: Nor does such a count bring back an entry that has been cleared.
+_UPSERT = """INSERT INTO entries SELECT :id, :timed, :hits, :used, :entry
+    WHERE :changed OR EXISTS (SELECT 1 FROM entries WHERE id = :id) ON CONFLICT (id) DO UPDATE SET
     entry = CASE WHEN :changed AND :timed >= timed THEN :entry ELSE entry END,
     timed = CASE WHEN :changed THEN max(timed, :timed) ELSE timed END,
     hits = CASE WHEN :add THEN hits + :hits ELSE max(hits, :hits) END,
@@ -94,10 +97,12 @@ class Store:
                 if not database.execute(f"DELETE FROM entries WHERE rowid IN ({oldest})").rowcount:
                     break
 
-    def set_aside(self) -> None:
-        """Make way for a new file. The old one is kept, since it may be somebody else's."""
-        with self._reporting(), suppress(FileNotFoundError):
-            self.path.replace(self.path.with_suffix(".damaged"))
+    def set_aside(self, still_damaged: Callable[[], bool]) -> None:
+        """Make way for a new file, unless another process has. The old one is kept: it may be somebody else's."""
+        with self._reporting(), self.path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if still_damaged():
+                self.path.replace(self.path.with_suffix(".damaged"))
 
     @contextmanager
     def _open(self, write: bool) -> Iterator[sqlite3.Connection | None]:
