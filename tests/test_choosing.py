@@ -174,7 +174,7 @@ class TestStoredRankings:
 
 
 MANY_SHAPES = """
-import ctypes, resource, threading
+import ctypes, threading
 import pycudnn
 from caching import H100
 from pycudnn.cudnn.convolution import Problem
@@ -182,7 +182,8 @@ from pycudnn.runtime.stream import current_stream
 from pycudnn.tuning.find import Policy, Site, find
 
 pycudnn.config.benchmark = False
-planned = []
+planned, mallinfo2 = [], ctypes.CDLL(None).mallinfo2
+mallinfo2.restype = type("Heap", (ctypes.Structure,), {"_fields_": [("counts", ctypes.c_size_t * 10)]})
 
 def plan(height):
     site = Site.of(current_stream()) if pycudnn.device_count() else H100
@@ -192,19 +193,26 @@ def plan(height):
         find(problem, Policy(), site)
     planned.append(height)
 
-for height in range(1, 401):
-    thread = threading.Thread(target=plan, args=[height])
+for turn in range(1, 401):
+    # Heights come mixed, since larger images get larger plans, and so a full cache of them weighs more.
+    thread = threading.Thread(target=plan, args=[turn * 153 % 401])
     thread.start()
     thread.join()
-    if height % 200 == 0:
-        ctypes.CDLL(None).malloc_trim(0)  # or freed memory that the allocator keeps would count
-        print(50 * len(planned), int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 20)
+    if turn % 200 == 0:
+        heap = mallinfo2()
+        print(50 * len(planned), heap.counts[4] + heap.counts[7], sys.getallocatedblocks())  # mapped, and in use
 """
 
 
 @pytest.mark.toolkit
 def test_host_memory_levels_off_over_20000_shapes(tmp_path):
-    """On the GPU if there is one, where each thread takes a cuDNN handle."""
-    half, before, whole, after = map(int, finish(start(MANY_SHAPES, folder=tmp_path / "cache"))[0].split())
-    print(f"resident: {before} MiB after {half} shapes, {after} MiB after {whole}")
-    assert (half, whole) == (10_000, 20_000) and after - before < 16
+    """On the GPU if there is one, where each thread takes a cuDNN handle.
+
+    It counts live bytes and objects, since the resident size swings by 20 MiB with fragmentation. The allowance is
+    for cuDNN's heuristics, which keep 400 to 600 bytes of each problem.
+    """
+    output = finish(start(MANY_SHAPES, folder=tmp_path / "cache"))[0]
+    (half, bytes_before, objects_before), (whole, bytes_after, objects_after) = np.loadtxt(output.splitlines())
+    print(f"heap: {bytes_before / 2**20:.1f} MiB after {half:.0f} shapes, {bytes_after / 2**20:.1f} after {whole:.0f}")
+    assert (half, whole) == (10_000, 20_000)
+    assert bytes_after - bytes_before < 1024 * (whole - half) and objects_after < 1.05 * objects_before
