@@ -116,7 +116,8 @@ def orientation_filter(peers: bool) -> Result:
     _check_ends(layer, weight, dy, per_sample=4)
     result = Result(_replayed(_both_passes(layer, weight, dy)), 2 * (weight.nbytes + dy.nbytes) / MEMORY_RATE)
     if peers:
-        result.peers_us = _torch_peers("orientation_filter", weight, layer.bank, dy, layer.output, layer.gradInput)
+        bank = layer.bank.astype(weight.dtype)  # or PyTorch would work in the bank's float64
+        result.peers_us = _torch_peers("orientation_filter", weight, bank, dy, layer.output, layer.gradInput)
     return result
 
 

@@ -22,8 +22,8 @@ def _peers(function: Callable[[Any], Any], x: Any, dy: Any, *ours: Any) -> dict[
         with torch.cuda.stream(torch.cuda.Stream()):
             for got, want in zip(work(), ours, strict=True):
                 error = float(torch.dist(got.detach().float().reshape(want.shape), want.float()) / want.float().norm())
-                if not error <= 2e-3:
-                    raise WrongResult(f"{name} differs from ours by {error:.3g} of the norm")
+                if not error <= 2e-3 or got.dtype != want.dtype:
+                    raise WrongResult(f"{name}, in {got.dtype}, differs from ours by {error:.3g} of the norm")
             work()
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
