@@ -26,6 +26,7 @@ _LARGEST_TILED = 6
 class _Tuning(NamedTuple):
     file: str
     #: How many blocks should fit on a multiprocessor, where the window is small enough for their registers.
+    #: With many channels it is at most three, which leaves room for more loads in flight.
     blocks: int
     #: The most channels for one thread, if blocks can share a tile.
     channels: int | None = None
@@ -34,7 +35,7 @@ class _Tuning(NamedTuple):
 
 
 _KERNELS = {
-    "warp_forward": _Tuning("warp_forward.cu", 4, 64),
+    "warp_forward": _Tuning("warp_forward.cu", 5, 64),
     "warp_forward_tiled": _Tuning("warp_forward.cu", 3, 104, (48, 21)),
     "warp_image_gradient": _Tuning("warp_backward.cu", 3, 32),
     "warp_field_gradients": _Tuning("warp_backward.cu", 3),
@@ -82,7 +83,7 @@ class _Warp:
             "SHARE": ceil_div(turns, shares) * unit,
             "AT_ONCE": channels if 0 < channels <= FEW_CHANNELS else 1,
             "PIXEL_STEP": f"I({step})" if step in (1, channels) else "I(image.step[3])",
-            "BLOCKS": 1 if not roomy else tuning.blocks if width == 1 else min(tuning.blocks, 3),
+            "BLOCKS": 1 if not roomy else tuning.blocks if channels <= FEW_CHANNELS else min(tuning.blocks, 3),
             **dict(zip(("REGION_WIDTH", "REGION_HEIGHT"), tuning.region)),
         }
         self.launcher(tuning.file, name, *arguments, lanes=lanes, shares=shares, **macros)
