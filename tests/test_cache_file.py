@@ -314,6 +314,7 @@ def test_writers_that_meet_a_foreign_file_together_lose_nothing(cache):
         assert len(on_disk()) == 8 and cache.path.with_suffix(".damaged").read_text() == "somebody else's" * 100
 
 
+@pytest.mark.filterwarnings("ignore:.*searched for again")
 def test_an_unreadable_cache_is_not_exported_over_a_backup(filled, tmp_path):
     backup = tmp_path / "backup.json"
     filled.export(backup)

@@ -5,7 +5,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class DamagedError(StoreError):
 class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._holds_lock = False
 
     def read(self, id: str | None = None) -> tuple[list[Entry], list[str]]:
         """One entry or all, least recently used first, and what was wrong with any rows, which are dropped."""
@@ -99,10 +100,20 @@ class Store:
 
     def set_aside(self, still_damaged: Callable[[], bool]) -> None:
         """Make way for a new file, unless another process has. The old one is kept: it may be somebody else's."""
-        with self._reporting(), self.path.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with self._reporting(), self._locked(fcntl.LOCK_EX):
             if still_damaged():
                 self.path.replace(self.path.with_suffix(".damaged"))
+
+    @contextmanager
+    def _locked(self, kind: int) -> Iterator[None]:
+        """Users share a lock, and renaming takes it alone: SQLite cannot bear a file that moves while it is open."""
+        with ExitStack() as stack:
+            if not self._holds_lock:
+                with suppress(OSError):  # in a read-only folder nothing can be renamed either
+                    fcntl.flock(stack.enter_context(self.path.with_suffix(".lock").open("a+")), kind)
+                stack.callback(setattr, self, "_holds_lock", False)
+                self._holds_lock = True
+            yield
 
     @contextmanager
     def _open(self, write: bool) -> Iterator[sqlite3.Connection | None]:
@@ -113,7 +124,10 @@ class Store:
             elif not self.path.exists():
                 yield None
                 return
-            with closing(sqlite3.connect(self.path, timeout=10, isolation_level=None)) as database:
+            with (
+                self._locked(fcntl.LOCK_SH),
+                closing(sqlite3.connect(self.path, timeout=10, isolation_level=None)) as database,
+            ):
                 database.text_factory = bytes
                 # The journal is proof against a kill. What a power cut damages can be found again.
                 database.execute("PRAGMA synchronous = OFF")
