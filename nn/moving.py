@@ -35,9 +35,6 @@ def held_arrays(component: Component) -> Iterator[Array]:
 
 def rebind(components: list[Any], replacements: dict[int, Array]) -> None:
     """Swap each array whose `id` is a key for the array under that key, wherever the components hold it."""
-    owners = dict.fromkeys([*components, *sharers])
-    # The list also keeps the old arrays alive to the end, so that no new object takes an id of theirs.
-    old = [array for component in owners for array in held_arrays(component)]
     trained = [component.parameters() for component in components if hasattr(component, "parameters")]
     for array in contents(trained):
         if id(array) in replacements:
@@ -46,14 +43,13 @@ def rebind(components: list[Any], replacements: dict[int, Array]) -> None:
     def swapped(array: Array) -> Array:
         return replacements.get(id(array), array)
 
-    for component in owners:
+    for component in dict.fromkeys([*components, *sharers]):
         for slot in component._slots.values():
             slot.value = swapped(slot.value)
         for name, value in component._fields().items():
             if any(id(item) in replacements for item in contents(value)):
                 vars(component)[name] = map_arrays(swapped, value)
                 component._moves += 1
-    del old
 
 
 def move(components: list[Component], destination: Callable[[Place], Place], retype: bool) -> None:
