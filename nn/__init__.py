@@ -1,6 +1,10 @@
 """Torch7's `nn` in Python. Modules run on NumPy arrays, or after `.cuda()` on `pycudnn.Tensor`s."""
 
-from nn import optim
+from nn import _arrays, _files, _sequence, _spatial, optim
+from nn._arrays import *  # noqa: F403
+from nn._files import *  # noqa: F403
+from nn._sequence import *  # noqa: F403
+from nn._spatial import *  # noqa: F403
 from nn.arrays import numpy
 from nn.containers.concat_table import ConcatTable
 from nn.containers.container import Container
@@ -68,3 +72,7 @@ __all__ = [
     "optim",
     "uniform",
 ]
+__all__ += _arrays.__all__
+__all__ += _spatial.__all__
+__all__ += _sequence.__all__
+__all__ += _files.__all__

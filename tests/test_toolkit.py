@@ -1,5 +1,6 @@
 """What the real NVRTC and cuDNN can show without a GPU."""
 
+import importlib
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -100,6 +101,8 @@ def kernels_for(dtype):
         call.run(ops.warp_backward, dx, flow, dx, x, x, flow, x)
     call.run(ops.projection_forward, flow, call.array(wide, *weight.shape), flow, weight, True)
     convolution._pad(call, x, (2, 24, 8, 8), dtypes.bfloat16)
+    for file in sorted(Path(__file__).parent.glob("kernels_*.py")):
+        importlib.import_module(file.stem).list_kernels(call, dtype)
     return {kernel.source for kernel in call.kernels}
 
 

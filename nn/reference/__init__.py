@@ -1,5 +1,7 @@
 """The operators of `pycudnn.ops` in NumPy, with the same signatures: the CPU path, and the tests' oracle."""
 
+from nn.reference._arrays import *  # noqa: F403
+from nn.reference._sequence import *  # noqa: F403
 from nn.reference.channels import batch_norm_backward, batch_norm_forward, batch_norm_statistics, bias_backward
 from nn.reference.classes import log_softmax_backward, log_softmax_forward, nll_backward, nll_forward
 from nn.reference.columns import col2im, im2col

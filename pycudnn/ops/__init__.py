@@ -3,6 +3,8 @@
 `nn.reference` has the same functions in NumPy. This package is internal: its signatures may change.
 """
 
+from pycudnn.ops._arrays import *  # noqa: F403
+from pycudnn.ops._sequence import *  # noqa: F403
 from pycudnn.ops.channels import batch_norm_backward, batch_norm_forward, batch_norm_statistics, bias_backward
 from pycudnn.ops.classes import log_softmax_backward, log_softmax_forward, nll_backward, nll_forward
 from pycudnn.ops.columns import col2im, im2col

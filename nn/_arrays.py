@@ -1,0 +1,3 @@
+"""Exports of one family of classes."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Exports of one family of operators."""
+
+__all__: list[str] = []
