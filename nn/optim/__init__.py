@@ -4,5 +4,6 @@
 """
 
 from nn.optim.methods import adam, sgd
+from nn.optim.scaler import LossScaler
 
-__all__ = ["adam", "sgd"]
+__all__ = ["LossScaler", "adam", "sgd"]

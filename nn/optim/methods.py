@@ -38,9 +38,8 @@ def sgd(feval: Feval, x: Array, config: Table | None = None, state: Table | None
     has_momentum, first = bool(config.get("momentum")), update.state.get("dfdx") is None
     update.require(lambda: bool(config.get("momentum")) == has_momentum)
     velocity, ops = update.moment("dfdx") if has_momentum else None, operators(x)
-    ops.sgd_step(
-        x, update.counter("evalCounter"), velocity, gradient, ops.live_settings(settings, read), *factors, first
-    )
+    steps, live = update.counter("evalCounter"), ops.live_settings(settings, read)
+    ops.sgd_step(x, steps, velocity, gradient, live, *factors, first, update.divisor(gradient))
     return x, [fx]
 
 
@@ -62,5 +61,7 @@ def adam(feval: Feval, x: Array, config: Table | None = None, state: Table | Non
     settings = read()
     fx, gradient = update.evaluate(feval)
     ops, moments = operators(x), (update.moment("m"), update.moment("v"))
-    ops.adam_step(x, update.counter("t"), *moments, gradient, ops.live_settings(settings, read))
+    ops.adam_step(
+        x, update.counter("t"), *moments, gradient, ops.live_settings(settings, read), update.divisor(gradient)
+    )
     return x, [fx]

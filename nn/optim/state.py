@@ -7,6 +7,7 @@ import numpy as np
 
 from nn.arrays import ARRAY_TYPES, Array, converted, describe, device_of, device_text
 from nn.fields import orphans
+from nn.optim.scaler import LossScaler
 from pycudnn import dtypes
 from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
@@ -18,9 +19,8 @@ Table = dict[str, Any]
 
 def is_optimiser_dict(table: dict[Any, Any]) -> bool:
     """Whether an optimiser keeps its state in this dict, or takes arrays from it."""
-    return table.keys() >= {"t", "m", "v"} or not table.keys().isdisjoint(
-        {"evalCounter", "learningRates", "weightDecays"}
-    )
+    telling = {"evalCounter", "learningRates", "weightDecays", "lossScaler"}
+    return isinstance(table, LossScaler) or table.keys() >= {"t", "m", "v"} or not telling.isdisjoint(table)
 
 
 class Update:
@@ -38,6 +38,13 @@ class Update:
         self.config = {} if config is None else config
         self.state = self.config if state is None else state
         self.check("x", x)
+        scaler = self._scaler = self.config.get("lossScaler")
+        if scaler is not None and not isinstance(scaler, LossScaler):
+            raise TypeError(
+                f"{self._method}: expected lossScaler to be an nn.optim.LossScaler, got {describe(scaler)}; "
+                "LossScaler(**saved) restores a saved one"
+            )
+        self.require(lambda: self.config.get("lossScaler") is scaler)
         if thread.recording is not None and device_of(x) is None:
             thread.recording.used_host = True
 
@@ -63,6 +70,10 @@ class Update:
         if not isinstance(result, list | tuple) or len(result) != 2:
             raise TypeError(f"{self._method}: feval must return the loss and its gradient, got {describe(result)}")
         return result[0], self.check("the gradient", result[1])
+
+    def divisor(self, gradient: Array) -> Array:
+        """With a loss scaler, a 0-d array: the scale that the gradient carries, or NaN if it is not finite."""
+        return None if self._scaler is None else self._scaler._judge(gradient)
 
     def factors(self, key: str) -> Array:
         """An optional array in the config, with an entry for each of x's."""

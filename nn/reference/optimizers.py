@@ -13,6 +13,15 @@ def live_settings(values: Sequence[float], read: Callable[[], Sequence[float]]) 
     return values
 
 
+def _skips(divisor: ndarray | None) -> bool:
+    return divisor is not None and math.isnan(divisor)
+
+
+def _unscaled(gradient: ndarray, x: ndarray, divisor: ndarray | None) -> ndarray:
+    gradient = wide(gradient, x.dtype)
+    return gradient if divisor is None else gradient / divisor
+
+
 @quiet
 def sgd_step(
     x: ndarray,
@@ -23,9 +32,13 @@ def sgd_step(
     rates: ndarray | None,
     decays: ndarray | None,
     first: bool,
+    divisor: ndarray | None = None,
 ) -> None:
+    if _skips(divisor):
+        return
     rate, rate_decay, weight_decay, momentum, dampening, nesterov = settings
-    direction = wide(gradient, x.dtype)
+    direction = _unscaled(gradient, x, divisor)
+    first = first or (divisor is not None and steps == 0)  # the earlier steps were all skipped
     if weight_decay:
         direction = direction + weight_decay * wide(x)
     elif decays is not None:
@@ -41,10 +54,18 @@ def sgd_step(
 
 @quiet
 def adam_step(
-    x: ndarray, steps: ndarray, mean: ndarray, square: ndarray, gradient: ndarray, settings: Sequence[float]
+    x: ndarray,
+    steps: ndarray,
+    mean: ndarray,
+    square: ndarray,
+    gradient: ndarray,
+    settings: Sequence[float],
+    divisor: ndarray | None = None,
 ) -> None:
+    if _skips(divisor):
+        return
     rate, rate_decay, weight_decay, beta1, beta2, epsilon = settings
-    gradient, before = wide(gradient, x.dtype), int(steps)
+    gradient, before = _unscaled(gradient, x, divisor), int(steps)
     if weight_decay:
         gradient = gradient + weight_decay * wide(x)
     mean[...] = beta1 * mean + (1 - beta1) * gradient

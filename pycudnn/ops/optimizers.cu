@@ -1,6 +1,6 @@
 // Torch7's optimisers, each one pass over the parameters. T is the parameters' type, and A that of the
 // arithmetic and the state. Settings and the step count are read from device memory, so a replayed graph
-// follows both.
+// follows both. `divisor`, which may be null, is the loss scale, or NaN if the step is to be skipped.
 #include "common.cuh"
 
 #define OVER_PARAMETERS \
@@ -10,16 +10,21 @@ INLINE void count_step(i64* steps, i64 before, u32* ticket) {
     if (is_last(ticket, gridDim.x) && threadIdx.x == 0) *steps = before + 1;
 }
 
+INLINE A unscaling(const float* divisor) { return divisor ? 1 / A(*divisor) : A(1); }
+
 struct Sgd {
     double rate, rate_decay, weight_decay, momentum, dampening, nesterov;
 };
 
 // `velocity`, `rates` and `decays` may be null. When `first`, the velocity starts from the gradient.
 KERNEL(256) sgd(i64 count, u32* ticket, T* x, i64* steps, A* velocity, const T* gradient, const Sgd* settings,
-                const A* rates, const A* decays, i64 first) {
+                const A* rates, const A* decays, i64 first, const float* divisor) {
     wait_for_inputs();
+    A unscale = unscaling(divisor);
+    if (unscale != unscale) return;
     Sgd s = *settings;
     i64 before = *steps;
+    if (divisor && before == 0) first = true;  // the earlier steps were all skipped
     A rate = s.rate / (1 + before * s.rate_decay), momentum = s.momentum, undamped = 1 - s.dampening;
     OVER_PARAMETERS {
         A xs[WIDTH], gs[WIDTH], vs[WIDTH], own_rate[WIDTH], own_decay[WIDTH];
@@ -28,6 +33,7 @@ KERNEL(256) sgd(i64 count, u32* ticket, T* x, i64* steps, A* velocity, const T* 
         if (rates) load(own_rate, rates + at);
         if (decays) load(own_decay, decays + at);
         UNROLLED (int i = 0; i < WIDTH; ++i) {
+            gs[i] *= unscale;
             if (s.weight_decay != 0) gs[i] += A(s.weight_decay) * xs[i];
             else if (decays) gs[i] += own_decay[i] * xs[i];
             if (velocity) {
@@ -47,9 +53,11 @@ struct Adam {
 };
 
 KERNEL(256) adam(i64 count, u32* ticket, T* x, i64* steps, A* mean, A* square, const T* gradient,
-                 const Adam* settings) {
+                 const Adam* settings, const float* divisor) {
     __shared__ A step_size;
     wait_for_inputs();
+    A unscale = unscaling(divisor);
+    if (unscale != unscale) return;
     Adam s = *settings;
     i64 before = *steps;
     if (threadIdx.x == 0) {
@@ -62,6 +70,7 @@ KERNEL(256) adam(i64 count, u32* ticket, T* x, i64* steps, A* mean, A* square, c
         A xs[WIDTH], gs[WIDTH], ms[WIDTH], vs[WIDTH];
         load(xs, x + at), load(gs, gradient + at), load(ms, mean + at), load(vs, square + at);
         UNROLLED (int i = 0; i < WIDTH; ++i) {
+            gs[i] *= unscale;
             if (s.weight_decay != 0) gs[i] += A(s.weight_decay) * xs[i];
             ms[i] = beta1 * ms[i] + rest1 * gs[i];
             vs[i] = beta2 * vs[i] + rest2 * gs[i] * gs[i];

@@ -1,4 +1,7 @@
-"""The optimisers' updates, each one kernel. `steps` is a 0-d int64 array, which the kernel counts up."""
+"""The optimisers' updates, each one kernel. `steps` is a 0-d int64 array, which the kernel counts up.
+
+A `divisor` is a 0-d float32 array that the gradient is divided by. If it is NaN, nothing changes.
+"""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -41,6 +44,7 @@ def sgd_step(
     rates: DeviceArray | None,
     decays: DeviceArray | None,
     first: bool,
+    divisor: DeviceArray | None = None,
 ) -> None:
     """`settings` holds the learning rate, its decay, weight decay, momentum, dampening and Nesterov's flag."""
     for array in velocity, gradient, rates, decays:
@@ -48,7 +52,7 @@ def sgd_step(
     arithmetic = dtypes.accumulator(x.dtype)
     velocity, gradient = writable(call, velocity, arithmetic, keep=True), readable(call, gradient, x.dtype)
     factors = [readable(call, array, arithmetic) for array in (rates, decays)]
-    _launch(call, "sgd", x, steps, velocity, gradient, settings, *factors, int(first))
+    _launch(call, "sgd", x, steps, velocity, gradient, settings, *factors, int(first), divisor)
 
 
 @operator(outputs=4)
@@ -60,12 +64,13 @@ def adam_step(
     square: DeviceArray,
     gradient: DeviceArray,
     settings: DeviceArray,
+    divisor: DeviceArray | None = None,
 ) -> None:
     """`settings` holds the learning rate, its decay, weight decay, beta1, beta2 and epsilon."""
     for array in mean, square, gradient:
         expect_shape("an operand", array, x.shape)
     moments = [writable(call, array, dtypes.accumulator(x.dtype), keep=True) for array in (mean, square)]
-    _launch(call, "adam", x, steps, *moments, readable(call, gradient, x.dtype), settings)
+    _launch(call, "adam", x, steps, *moments, readable(call, gradient, x.dtype), settings, divisor)
 
 
 def _launch(call: Call, name: str, x: DeviceArray, *arguments: Argument) -> None:
