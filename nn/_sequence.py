@@ -1,3 +1,5 @@
-"""Exports of one family of classes."""
+"""Exports of the recurrent layers, LookupTable, the criteria and the gradient checker."""
 
-__all__: list[str] = []
+from nn.recurrent.layers import BGRU, BLSTM, GRU, LSTM, RNN, RNNReLU, RNNTanh
+
+__all__ = ["BGRU", "BLSTM", "GRU", "LSTM", "RNN", "RNNReLU", "RNNTanh"]

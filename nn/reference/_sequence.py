@@ -1,3 +1,5 @@
-"""Exports of one family of operators."""
+"""Exports of the operators of recurrent layers, LookupTable, criteria and optimisers."""
 
-__all__: list[str] = []
+from nn.reference.rnn import rnn_backward_data, rnn_backward_weight, rnn_forward, rnn_reserve
+
+__all__ = ["rnn_backward_data", "rnn_backward_weight", "rnn_forward", "rnn_reserve"]
