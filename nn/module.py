@@ -1,13 +1,14 @@
 """The base class of every layer and container."""
 
 import builtins
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from nn.arrays import Array, Tree, operators
 from nn.component import EMPTY, Component
 from nn.fields import Stored, orphans
 from nn.flat import Flat, flatten, unique_pairs
+from nn.graph.node import Node
 from nn.moving import sharers
 from nn.watch import Use, note
 from pycudnn import dtypes
@@ -74,6 +75,18 @@ class Module(Component):
             self.updateGradInput(input, gradOutput)
             self.gradInput = None
         return self.gradInput
+
+    # Graphs
+
+    def __call__(self, *inputs: Node | Sequence[Node]) -> Node:
+        """A node of a graph, which runs this module on a node or a list of nodes. With neither it is an input."""
+        return Node.applying(self, inputs)
+
+    def __neg__(self) -> Node:
+        return self()
+
+    def __rsub__(self, inputs: Node | Sequence[Node]) -> Node:
+        return self(inputs)
 
     # Parameters
 

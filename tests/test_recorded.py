@@ -22,15 +22,23 @@ class ELU(nn.Module):
         return np.where(input > 0, gradOutput, gradOutput * (self.output + 1))
 
 
-class SelectTable(nn.Module):
-    def __init__(self, luaIndex):
-        self.index = luaIndex - 1
+#: The arguments that are indices, which are one less here than in Lua.
+INDICES = {
+    **dict.fromkeys(["Concat", "DepthConcat", "JoinTable", "SplitTable", "SelectTable", "NarrowTable"], (0,)),
+    **dict.fromkeys(["Squeeze", "Unsqueeze", "Max", "Min", "Mean", "Sum"], (0,)),
+    **dict.fromkeys(["Parallel", "Narrow", "Select", "Transpose"], (0, 1)),
+    **dict.fromkeys(["ClassNLLCriterion", "LookupTable"], (2,)),
+    "Padding": (0, 4),
+    "Replicate": (1,),
+}
 
-    def updateOutput(self, input):
-        return input[self.index]
 
-    def updateGradInput(self, input, gradOutput):
-        return [gradOutput if index == self.index else np.zeros_like(x) for index, x in enumerate(input)]
+def classes_in(value):
+    if isinstance(value, list):
+        return {name for item in value for name in classes_in(item)}
+    if not isinstance(value, dict) or "class" not in value:
+        return set()
+    return {value["class"].removeprefix("nn.")} | classes_in([value.get("args"), value.get("calls")])
 
 
 def cases(kind):
@@ -38,26 +46,41 @@ def cases(kind):
     if kind == "optim":
         chosen = [case for case in everything if hasattr(nn.optim, case["method"])]
     else:
-        chosen = [case for case in everything if hasattr(nn, case["name"].split("__")[0])]
+        chosen = [case for case in everything if all(hasattr(nn, name) for name in classes_in(case) - {"ELU"})]
+        chosen = [case for case in chosen if hasattr(nn, case["class"][3:])]
     return pytest.mark.parametrize("case", chosen, ids=lambda case: case["name"])
 
 
-def build(value, arrays):
+def from_lua(index):
+    if isinstance(index, list):
+        return [from_lua(item) for item in index]
+    return index - (index > 0) if index else None
+
+
+def build(value, arrays, named=None):
+    named = {} if named is None else named
     if not isinstance(value, dict):
         return value
-    if "tensor" in value:
-        return arrays[value["tensor"]]
-    if "storage" in value:
-        return tuple(value["storage"])
-    name, args = value["class"].removeprefix("nn."), [build(arg, arrays) for arg in value.get("args", [])]
-    if name == "ClassNLLCriterion" and len(args) == 3:
-        args[2] -= 1
-    made = (getattr(nn, name, None) or globals()[name])(*args)
+    if "class" not in value:
+        ((kind, content),) = value.items()
+        return {"tensor": arrays.get, "storage": tuple, "number": float, "ref": named.get, "table": dict}[kind](content)
+    name, args = value["class"].removeprefix("nn."), [build(arg, arrays, named) for arg in value.get("args", [])]
+    args = [from_lua(arg) if place in INDICES.get(name, ()) else arg for place, arg in enumerate(args)]
+    made = named[value.get("id")] = (getattr(nn, name, None) or globals()[name])(*args)
     for method, *args in value.get("calls", []):
-        getattr(made, method)(*(build(arg, arrays) for arg in args))
+        getattr(made, method)(*(build(arg, arrays, named) for arg in args))
     for field, setting in (value.get("fields") or {}).items():
         setattr(made, field, setting)
     return made
+
+
+def target_of(criterion, target, device, dtype):
+    """The recorded target on the device, with its classes counted from 0."""
+    if isinstance(target, list):
+        return [target_of(inner, own, device, dtype) for inner, own in zip(criterion.criterions, target, strict=True)]
+    name = type(getattr(criterion, "criterions", [criterion])[0]).__name__
+    target = target - ("ClassNLL" in name or "CrossEntropy" in name)
+    return device.put(target, dtype) if target.ndim else float(target)
 
 
 def tree(names, arrays):
@@ -79,9 +102,15 @@ def test_module(case, device, dtype, tolerance):
     norms = [inner for inner in module.listModules() if inner.running_mean is not None]
     for norm, names in zip(norms, case.get("buffersBefore", []), strict=True):
         norm.running_mean, norm.running_var = arrays[names["running_mean"]], arrays[names["running_var"]]
-    input, gradOutput = (device.put(tree(case[role], arrays), dtype) for role in ("input", "gradOutput"))
+    input = device.put(tree(case["input"], arrays), dtype)
+    if case["class"] == "nn.LookupTable":
+        input -= 1
     module.zeroGradParameters()
     close(module.forward(input), tree(case["output"], arrays), tolerance)
+    close(module.parameters()[0], tree(case.get("parametersAfter", case["parameters"]), arrays), tolerance)
+    if case.get("forwardOnly"):
+        return
+    gradOutput = device.put(tree(case["gradOutput"], arrays), dtype)
     close(module.backward(input, gradOutput, case["scale"]), tree(case["gradInput"], arrays), tolerance)
     close(module.parameters()[1], tree(case.get("gradParameters", []), arrays), tolerance)
     for norm, names in zip(norms, case.get("buffersAfter", []), strict=True):
@@ -97,13 +126,10 @@ def test_module(case, device, dtype, tolerance):
 def test_criterion(case, device, dtype, tolerance):
     arrays = np.load(TORCH7 / case["file"])
     criterion = device.move(build(case, arrays), dtype)
-    target = arrays[case["target"]] - isinstance(criterion, nn.ClassNLLCriterion | nn.CrossEntropyCriterion)
-    input, target = (
-        device.put(arrays[case["input"]], dtype),
-        device.put(target, dtype) if target.ndim else float(target),
-    )
+    input = device.put(tree(case["input"], arrays), dtype)
+    target = target_of(criterion, tree(case["target"], arrays), device, dtype)
     close(criterion.forward(input, target), arrays[case["output"]], tolerance)
-    close(criterion.backward(input, target), arrays[case["gradInput"]], tolerance)
+    close(criterion.backward(input, target), tree(case["gradInput"], arrays), tolerance)
 
 
 @cases("optim")

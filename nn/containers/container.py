@@ -133,8 +133,11 @@ class Composite(Container):
         try:
             return method(child, *arguments)
         except Exception as error:
-            _locate(error, f"{self._name()}[{position}]", child)
+            _locate(error, self._place_of(position), child)
             raise
+
+    def _place_of(self, position: int) -> str:
+        return f"{self._name()}[{position}]"
 
     def _run_first(self, position: int, run: Pass, input: Tree, gradOutput: Tree) -> Tree:
         """Run a child that takes this container's input, without its gradInput if ours is not wanted."""
@@ -146,6 +149,15 @@ class Composite(Container):
             return self._run(position, run, input, gradOutput)
         finally:
             child.gradInput = EMPTY
+
+    def _run_forward(self, position: int, input: Tree) -> Tree:
+        return self._run(position, forward, input)
+
+    def _outputs(self) -> list[Tree]:
+        """What the last forward pass left in each child."""
+        if self.output is EMPTY:
+            raise self._error("the backward pass needs a forward pass first")
+        return [child.output for child in self.modules]
 
     def _refuse_repeats(self) -> set[int]:
         seen: set[int] = set()
@@ -160,6 +172,11 @@ class Composite(Container):
             seen.add(id(module))
             waiting += module.modules
         return seen
+
+
+def skipped(gradInput: Tree) -> bool:
+    """Whether a child gave no gradInput."""
+    return gradInput is None or gradInput is EMPTY
 
 
 def forward(child: Module, input: Tree) -> Tree:

@@ -1,9 +1,10 @@
 """Sequential."""
 
-from nn.arrays import ARRAY_TYPES, Tree
+from nn.arrays import Tree
 from nn.component import EMPTY
 from nn.containers.container import Composite, Pass, forward
 from nn.layers.inplace import InPlace
+from nn.layers.trees import without_gained_axis
 
 
 class Sequential(Composite):
@@ -33,15 +34,9 @@ class Sequential(Composite):
                 return None
             if isinstance(before, InPlace) and gradient is module._buffers.get("gradInput"):
                 before._spare = gradient
-            elif _gained_batch_axis(gradient, before.output):
-                gradient = gradient[0]
+            else:
+                gradient = without_gained_axis(gradient, before.output)
         return self._run_first(0, run, input, gradient) if modules else gradient
 
     def _diagram(self) -> list[str]:
         return [f"[{' -> '.join(['input', *(f'({position})' for position in range(self.size())), 'output'])}]"]
-
-
-def _gained_batch_axis(gradient: Tree, output: Tree) -> bool:
-    """Batch normalisation gives a single sample a batch axis, in its gradInput too."""
-    arrays = isinstance(gradient, ARRAY_TYPES) and isinstance(output, ARRAY_TYPES)
-    return arrays and gradient.shape == (1, *output.shape)

@@ -3,15 +3,33 @@
 import weakref
 
 from nn.arguments import flag
-from nn.arrays import Array, is_writable, owner
+from nn.arrays import ARRAY_TYPES, Array, Tree, is_writable, owner
 from nn.fields import Marks
 from nn.module import Module
+from nn.moving import contents
 from nn.watch import Use, note
 from pycudnn.dtypes import DType
 
 #: Arrays that no later layer may overwrite: outputs that their own layer's backward pass reads, and the inputs
 #: of branches.
 protected = Marks()
+
+
+def protect_all(tree: Tree) -> None:
+    """For arrays that have several consumers."""
+    for array in contents(tree):
+        if isinstance(array, ARRAY_TYPES):
+            protected.add(array)
+
+
+def protect_repeats(tree: Tree) -> None:
+    """For arrays that each have one consumer, but may be the same array or views of one."""
+    seen = set()
+    for array in contents(tree):
+        if isinstance(array, ARRAY_TYPES):
+            if id(owner(array)) in seen:
+                protected.add(array)
+            seen.add(id(owner(array)))
 
 
 class InPlace(Module):

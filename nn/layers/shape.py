@@ -1,17 +1,17 @@
-"""Layers that compute nothing. They take any type on either device."""
+"""Layers that give their input another shape, without copying it if they can. They take any type."""
 
 import math
 from typing import Any, Self
 
-from nn.arguments import whole
-from nn.arrays import ARRAY_TYPES, Array, Tree, describe
+import numpy as np
+
+from nn.arguments import flag, whole
+from nn.arrays import ARRAY_TYPES, Array, Tree, operators
+from nn.layers.axes import axis_of, expect_array, expect_like, leading_axes, optional_count, resized, signed
 from nn.module import Module
+from pycudnn import layout
 from pycudnn.layout import Shape
-
-
-def _expect_like(module: Module, gradOutput: Tree, shape: Shape) -> None:
-    if not isinstance(gradOutput, ARRAY_TYPES) or gradOutput.shape != shape:
-        raise module._error(f"expected a gradOutput of shape {shape}, like the output; got {describe(gradOutput)}")
+from pycudnn.ops.formula import identity
 
 
 class Identity(Module):
@@ -24,12 +24,41 @@ class Identity(Module):
     def updateGradInput(self, input: Tree, gradOutput: Tree) -> Tree:
         if self.gradInput is not None:
             if isinstance(input, ARRAY_TYPES):
-                _expect_like(self, gradOutput, input.shape)
+                expect_like(self, gradOutput, input.shape)
             self.gradInput = gradOutput
         return self.gradInput
 
 
-class View(Module):
+class Reshaping(Module):
+    """The same elements in the shape that a subclass's `_shape` gives: a view, where the strides allow."""
+
+    def _shape(self, input: Array) -> Shape:
+        raise NotImplementedError
+
+    def updateOutput(self, input: Array) -> Array:
+        expect_array(self, input)
+        self.output = input.reshape(self._shape(input))
+        return self.output
+
+    def updateGradInput(self, input: Array, gradOutput: Array) -> Array:
+        if self.gradInput is not None:
+            expect_array(self, input)
+            expect_like(self, gradOutput, self._shape(input))
+            self.gradInput = gradOutput.reshape(input.shape)
+        return self.gradInput
+
+
+def sizes_of(layer: Module, sizes: tuple[Any, ...], least: int = -1) -> Shape:
+    """A shape that was given as numbers or as one tuple."""
+    given = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes
+    size = tuple(whole("each size", item, least) for item in given)
+    if not size or 0 in size or size.count(-1) > 1:
+        spare = ", with at most one -1" * (least < 0)
+        raise ValueError(f"{type(layer).__name__}'s sizes must be positive{spare}; got {size}")
+    return size
+
+
+class View(Reshaping):
     """Reshapes to `size`, given as numbers or one tuple, of which one may be -1.
 
     Elements follow their logical order, whatever the strides. What is left over becomes a batch axis. A
@@ -42,20 +71,14 @@ class View(Module):
         self.resetSize(*(sizes if size is None else (*sizes, size)))
 
     def resetSize(self, *sizes: Any) -> Self:
-        given = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes
-        size = tuple(whole("each size", item, least=-1) for item in given)
-        if not size or 0 in size or size.count(-1) > 1:
-            raise ValueError(f"View's sizes must be positive, with at most one -1; got {size}")
-        self.size = size
+        self.size = sizes_of(self, sizes)
         return self
 
     def setNumInputDims(self, numInputDims: int | None) -> Self:
-        self.numInputDims = None if numInputDims is None else whole("numInputDims", numInputDims)
+        self.numInputDims = optional_count("numInputDims", numInputDims)
         return self
 
     def _shape(self, input: Array) -> Shape:
-        if not isinstance(input, ARRAY_TYPES):
-            raise self._error(f"expected an array, got {describe(input)}", TypeError)
         leading = max(input.ndim - (self.numInputDims or input.ndim), 0)
         batch, sample = math.prod(input.shape[:leading]), math.prod(input.shape[leading:])
         spare, remainder = divmod(sample, abs(math.prod(self.size)))
@@ -65,16 +88,141 @@ class View(Module):
         batch *= 1 if -1 in self.size else spare
         return (batch, *shape) if leading or batch != 1 else shape
 
+    def __repr__(self) -> str:
+        return f"{self._name()}({', '.join(map(str, self.size))})"
+
+
+class Reshape(Reshaping):
+    """Reshapes to `size`, given as numbers or one tuple, or to (N, *size) from a batch of N.
+
+    A last argument of True or False is `batchMode`, which says whether the first axis is a batch. Without it,
+    the input is one sample if it has just the right number of elements and its first size is not 1.
+    """
+
+    batchMode: bool | None = None
+
+    def __init__(self, *sizes: Any, size: Any = None, batchMode: bool | None = None) -> None:
+        if sizes and (sizes[-1] is None or isinstance(sizes[-1], bool)):
+            sizes, batchMode = sizes[:-1], sizes[-1]
+        self.size = sizes_of(self, sizes if size is None else (*sizes, size))
+        self.batchMode = None if batchMode is None else flag("batchMode", batchMode)
+
+    def _shape(self, input: Array) -> Shape:
+        count, batched = math.prod(self.size), self.batchMode
+        if batched is None:
+            batched = input.size != count or input.shape[:1] == (1,)
+        batch, sample = input.shape[:batched], math.prod(input.shape[batched:])
+        if sample % count if count < 0 else sample != count:
+            raise self._error(f"an input of shape {input.shape} does not fit this size")
+        return (*batch, *(sample // -count if size == -1 else size for size in self.size))
+
+    def __repr__(self) -> str:
+        return f"{self._name()}({', '.join(map(str, self.size))})"
+
+
+class Squeeze(Reshaping):
+    """Removes axis `dim` if its size is 1, or with no `dim` every such axis. At least one axis is left.
+
+    With `numInputDims`, the number of axes in a sample, a batch axis is skipped and kept.
+    """
+
+    dim: int | None = None
+    numInputDims: int | None = None
+
+    def __init__(self, dim: int | None = None, numInputDims: int | None = None) -> None:
+        self.dim = None if dim is None else signed("dim", dim)
+        self.setNumInputDims(numInputDims)
+
+    def setNumInputDims(self, numInputDims: int | None) -> Self:
+        self.numInputDims = optional_count("numInputDims", numInputDims)
+        return self
+
+    def _shape(self, input: Array) -> Shape:
+        shape = input.shape
+        if self.dim is not None:
+            axis = axis_of(self, self.dim, shape, self.numInputDims)
+            return resized(shape, axis) if shape[axis] == 1 else shape
+        batched = len(shape) - 1 == self.numInputDims
+        return (*shape[:batched], *(size for size in shape[batched:] if size != 1)) or (1,)
+
+
+class Unsqueeze(Reshaping):
+    """Inserts an axis of size 1 at `pos`. With `numInputDims`, `pos` counts within the last so many axes."""
+
+    numInputDims: int | None = None
+
+    def __init__(self, pos: int, numInputDims: int | None = None) -> None:
+        self.pos = signed("pos", pos)
+        self.setNumInputDims(numInputDims)
+
+    def setNumInputDims(self, numInputDims: int | None) -> Self:
+        self.numInputDims = optional_count("numInputDims", numInputDims)
+        return self
+
+    def _shape(self, input: Array) -> Shape:
+        leading = leading_axes(self, input, self.numInputDims)
+        axis = leading + axis_of(self, self.pos, input.shape[leading:], spare=1)
+        return (*input.shape[:axis], 1, *input.shape[axis:])
+
+
+class Contiguous(Module):
+    """The input itself if it has no gaps, in C order or channels-last, or else a packed copy.
+
+    No layer needs this, since no result depends on strides.
+    """
+
+    def _packed(self, name: str, array: Array) -> Array:
+        steps = tuple(stride // array.itemsize for stride in array.strides)
+        orders = layout.packed(array.shape), layout.channels_last(array.shape)
+        if any(layout.same_steps(array.shape, steps, order) for order in orders):
+            return array
+        packed = self._buffer(name, array.shape, array.dtype, array)
+        packed[...] = array
+        return packed
+
     def updateOutput(self, input: Array) -> Array:
-        shape = self._shape(input)
-        self.output = input.reshape(shape)
+        self._accept_device(input, "input")
+        self.output = self._packed("output", input)
         return self.output
 
     def updateGradInput(self, input: Array, gradOutput: Array) -> Array:
         if self.gradInput is not None:
-            _expect_like(self, gradOutput, self._shape(input))
-            self.gradInput = gradOutput.reshape(input.shape)
+            expect_array(self, input)
+            self._accept_device(gradOutput, "gradOutput")
+            expect_like(self, gradOutput, input.shape)
+            self.gradInput = self._packed("gradInput", gradOutput)
         return self.gradInput
 
-    def __repr__(self) -> str:
-        return f"{self._name()}({', '.join(map(str, self.size))})"
+
+class Replicate(Module):
+    """Repeats the input `nfeatures` times along a new axis `dim`, as a read-only view: (A, B) to (A, n, B) for 1.
+
+    With `ndim`, the number of axes in a sample, `dim` skips a batch axis.
+    """
+
+    dim = 0
+    ndim: int | None = None
+
+    def __init__(self, nfeatures: int, dim: int = 0, ndim: int | None = None) -> None:
+        self.nfeatures = whole("nfeatures", nfeatures)
+        self.dim = signed("dim", dim, 0)
+        self.ndim = optional_count("ndim", ndim)
+
+    def _spread(self, input: Array) -> tuple[int, Array]:
+        expect_array(self, input)
+        batched = input.ndim > (self.ndim or input.ndim)
+        axis = axis_of(self, self.dim, input.shape, input.ndim - batched, spare=1)
+        single = np.expand_dims(input, axis)
+        return axis, np.broadcast_to(single, resized(single.shape, axis, self.nfeatures))
+
+    def updateOutput(self, input: Array) -> Array:
+        self.output = self._spread(input)[1]
+        return self.output
+
+    def updateGradInput(self, input: Array, gradOutput: Array) -> Array:
+        if self.gradInput is not None:
+            axis, output = self._spread(input)
+            self._accept_gradient(gradOutput, output.shape)
+            self.gradInput = self._buffer("gradInput", input.shape, input.dtype, gradOutput)
+            operators(gradOutput).sum_into(np.expand_dims(self.gradInput, axis), 1.0, identity, gradOutput)
+        return self.gradInput

@@ -1,3 +1,5 @@
-"""Exports of one family of operators."""
+"""Operators of the layers that are array arithmetic."""
 
-__all__: list[str] = []
+from nn.reference.elementwise import matrix_product, sum_into
+
+__all__ = ["matrix_product", "sum_into"]

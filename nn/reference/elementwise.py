@@ -31,3 +31,17 @@ def pointwise(out: np.ndarray, formula: Formula, *operands: Any) -> None:
 @quiet
 def total(out: np.ndarray, factor: float, formula: Formula, *operands: Any) -> None:
     out[...] = factor * _evaluate(out, formula, operands).sum(dtype=np.float64)
+
+
+@quiet
+def sum_into(out: np.ndarray, factor: float, formula: Formula, *operands: Any) -> None:
+    shape = np.broadcast_shapes(*map(np.shape, operands))
+    kept = (1,) * (len(shape) - out.ndim) + out.shape
+    axes = tuple(axis for axis, size in enumerate(kept) if size == 1)
+    terms = np.broadcast_to(_evaluate(out, formula, operands), shape)
+    out[...] = (factor * terms.sum(axes, np.float64)).reshape(out.shape)
+
+
+@quiet
+def matrix_product(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
+    out[...] = wide(a, out.dtype) @ wide(b, out.dtype)

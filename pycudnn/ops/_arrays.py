@@ -1,3 +1,6 @@
-"""Exports of one family of operators."""
+"""Operators of the layers that are array arithmetic."""
 
-__all__: list[str] = []
+from pycudnn.ops.matmul import matmul as matrix_product
+from pycudnn.ops.reduce import sum_into
+
+__all__ = ["matrix_product", "sum_into"]

@@ -28,6 +28,17 @@ def total(call: Call, out: DeviceArray, factor: float, formula: Formula, *operan
     _add_reduce(call, out, "SUM", tuple(range(rank)), factor, formula, arithmetic, *operands)
 
 
+@operator(outputs=1)
+def sum_into(call: Call, out: DeviceArray, factor: float, formula: Formula, *operands: Operand) -> None:
+    """out = factor times the sum of formula(*operands) over the axes along which `out` would be broadcast."""
+    shape = np.broadcast_shapes(*(item.shape for item in operands if isinstance(item, DeviceArray)))
+    steps = layout.broadcast(out.shape, out._steps, shape)
+    axes = tuple(axis for axis, step in enumerate(steps) if step == 0)
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    out = out._view(tuple(shape[axis] for axis in kept), tuple(steps[axis] for axis in kept))
+    _add_reduce(call, out, "SUM", axes, factor, formula, float_arithmetic(out, *operands), *operands)
+
+
 def _add_reduce(
     call: Call,
     out: DeviceArray,

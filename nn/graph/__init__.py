@@ -1,0 +1,1 @@
+"""nngraph: modules wired into a directed acyclic graph."""
