@@ -1,8 +1,9 @@
 """Checks on the arguments of constructors and methods. None is Lua's nil: it asks for the default."""
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from numbers import Integral, Real
+from operator import attrgetter
 from typing import Any
 
 from pycudnn.window import Window
@@ -43,11 +44,36 @@ def flag(name: str, value: Any, default: bool = False) -> bool:
     return bool(value)
 
 
-@lru_cache(maxsize=1024)
+_WINDOW_FIELDS = {"k": 1, "d": 1, "pad": 0, "dilation": 1}
+
+
 def window_of(
     kH: Any, kW: Any, dH: Any, dW: Any, padH: Any, padW: Any, dilationH: Any, dilationW: Any, ceil: Any = False
 ) -> Window:
     """A layer's window. It is checked at each call because the layer's fields can be assigned."""
-    size, stride = (whole("kH", kH), whole("kW", kW)), (whole("dH", dH), whole("dW", dW))
-    padding = whole("padH", padH, least=0), whole("padW", padW, least=0)
-    return Window(size, stride, padding, (whole("dilationH", dilationH), whole("dilationW", dilationW)), bool(ceil))
+    return _window("HW", (kH, kW, dH, dW, padH, padW, dilationH, dilationW), ceil)
+
+
+def window_along(axes: str, layer: Any, ceil: Any = False) -> Window:
+    """The window in a layer's fields: for the axis "W", kW, dW, padW and dilationW. One axis makes a single row."""
+    return _window(axes, _reader(axes)(layer), ceil)
+
+
+def listed(layer: Any, field: str, separator: str = ",") -> str:
+    """One field of a layer's window as text, in the arguments' order: T, W, H."""
+    return separator.join(str(getattr(layer, field + axis)) for axis in "TWH" if axis in layer._axes)
+
+
+@cache
+def _reader(axes: str) -> Any:
+    return attrgetter(*(kind + axis for kind in _WINDOW_FIELDS for axis in axes))
+
+
+@lru_cache(maxsize=1024)
+def _window(axes: str, values: tuple[Any, ...], ceil: Any) -> Window:
+    rest = iter(values)
+    size, stride, padding, dilation = (
+        (least,) * (len(axes) == 1) + tuple(whole(kind + axis, next(rest), least) for axis in axes)
+        for kind, least in _WINDOW_FIELDS.items()
+    )
+    return Window(size, stride, padding, dilation, bool(ceil))

@@ -1,10 +1,11 @@
 """Convolutions and transposed convolutions."""
 
+import math
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nn.arguments import flag, real, whole, window_of
+from nn.arguments import flag, listed, real, whole, window_along
 from nn.arrays import Array, Tree, describe, operators
 from nn.layers.affine import Affine
 from nn.module import Number
@@ -34,7 +35,9 @@ class Convolution(Affine):
     """
 
     _transposed = False
-    groups = dilationW = dilationH = 1
+    #: The letters of the window's axes, in the arrays' order. They end the names of its fields, as in kH and kW.
+    _axes = "HW"
+    groups = dilationT = dilationW = dilationH = 1
     #: Takes the place of `pycudnn.config.workspace_limit` for this layer.
     workspace_limit: int | None = None
     _fastest = False
@@ -116,26 +119,36 @@ class Convolution(Affine):
 
     # Shapes
 
+    def _planes(self) -> tuple[int, int]:
+        return self.nInputPlane, self.nOutputPlane
+
+    def _along(self, field: str) -> Shape:
+        return tuple(getattr(self, field + axis) for axis in self._axes)
+
     def _weight_shape(self) -> Shape:
-        return self.nOutputPlane, self.nInputPlane // self.groups, self.kH, self.kW
+        return self.nOutputPlane, self.nInputPlane // self.groups, *window_along(self._axes, self).size
+
+    def _filters(self, weight: Array) -> Array:
+        """A view of the weight, or of its gradient, in the shape that the operators take."""
+        return weight
 
     def _fan_in(self) -> int:
-        return self.kW * self.kH * self.nInputPlane
+        return math.prod(self._along("k")) * self._planes()[0]
 
     def _sample_axes(self) -> tuple[int | str, ...]:
-        return self.nInputPlane, "H", "W"
+        return self._planes()[0], *self._axes
 
     def _image(self, input: Tree) -> Array:
         return input
 
     def _output_size(self, input: Tree, window: Window) -> Shape:
-        return self._slide(window, input.shape[-2:])
+        return self._slide(window, input.shape[-len(self._axes) :])
 
     def _geometry(self, input: Tree) -> Geometry:
         x = self._batch(self._image(input))
-        window = window_of(self.kH, self.kW, self.dH, self.dW, self.padH, self.padW, self.dilationH, self.dilationW)
-        shape = (x.shape[0], self.nOutputPlane, *self._output_size(input, window))
-        return Geometry(x, self._weight_for(self._weight_shape()), window, shape)
+        window = window_along(self._axes, self)
+        shape = (x.shape[0], self._planes()[1], *self._output_size(input, window))
+        return Geometry(x, self._filters(self._weight_for(self._weight_shape())), window, shape)
 
     # Passes
 
@@ -145,6 +158,10 @@ class Convolution(Affine):
             ops.convolution_backward_data(out, source, weight, bias, *self._how(window, "backward_data"))
         else:
             ops.convolution_forward(out, source, weight, bias, *self._how(window, "forward"))
+
+    def _accumulate(self, gradWeight: Array, data: Array, gradient: Array, scale: float, window: Window) -> None:
+        how = self._how(window, "backward_filter")
+        operators(data).convolution_backward_filter(self._filters(gradWeight), data, gradient, scale, *how)
 
     def updateOutput(self, input: Tree) -> Array:
         x, weight, window, shape = self._geometry(input)
@@ -168,20 +185,63 @@ class Convolution(Affine):
         dy, ops = self._batch_gradient(gradOutput, shape, self._image(input)), operators(x)
         scale = real("scale", scale, 1.0)
         if (gradWeight := self.gradWeight) is not None:
-            data, gradient = (dy, x) if self._transposed else (x, dy)
-            ops.convolution_backward_filter(gradWeight, data, gradient, scale, *self._how(window, "backward_filter"))
+            self._accumulate(gradWeight, *((dy, x) if self._transposed else (x, dy)), scale, window)
         if (gradBias := self.gradBias) is not None:
             ops.bias_backward(gradBias, dy, scale)
 
     def _extras(self) -> list[str]:
-        extras = [f"dilation {self.dilationW},{self.dilationH}"] * (self.dilationW * self.dilationH > 1)
+        extras = [f"dilation {listed(self, 'dilation')}"] * (max(self._along("dilation")) > 1)
         return extras + [f"{self.groups} groups"] * (self.groups > 1)
 
     def __repr__(self) -> str:
-        padded = bool(self.padW or self.padH)
-        parts = [f"{self.nInputPlane} -> {self.nOutputPlane}", f"{self.kW}x{self.kH}"]
-        parts += [f"{self.dW},{self.dH}"] * (padded or self.dW * self.dH > 1) + [f"{self.padW},{self.padH}"] * padded
+        padded = any(self._along("pad"))
+        parts = ["{} -> {}".format(*self._planes()), listed(self, "k", "x")]
+        parts += [listed(self, "d")] * (padded or max(self._along("d")) > 1) + [listed(self, "pad")] * padded
         return f"{self._name()}({', '.join(parts + self._extras())}){self._bias_text()}"
+
+
+class FullConvolution(Convolution):
+    """What the transposed convolutions share."""
+
+    _transposed = True
+    adjT = adjW = adjH = 0
+
+    def _adjustments(self) -> Shape:
+        for axis, adj, stride in zip(self._axes, self._along("adj"), self._along("d")):
+            if not 0 <= adj < stride:
+                raise self._error(f"adj{axis} must be at least 0 and less than d{axis} ({stride}), got {adj}")
+        return tuple(whole(f"adj{axis}", adj, least=0) for axis, adj in zip(self._axes, self._along("adj")))
+
+    def _weight_shape(self) -> Shape:
+        return self.nInputPlane, self.nOutputPlane, *window_along(self._axes, self).size
+
+    def _image(self, input: Tree) -> Array:
+        if not isinstance(input, list | tuple):
+            return input
+        if len(input) != 2 or getattr(input[1], "ndim", 0) < len(self._axes):
+            found, count = ", ".join(map(describe, input)), "two" if len(self._axes) == 2 else "three"
+            raise self._error(f"expected an array, or [x, target] with a target of {count} axes or more; got [{found}]")
+        return input[0]
+
+    def _output_size(self, input: Tree, window: Window) -> Shape:
+        image = self._image(input).shape[-len(self._axes) :]
+        axes = list(zip(window.size, window.stride, window.padding))
+        adjustments = self._adjustments()
+        if isinstance(input, list | tuple):
+            adjustments = tuple((n + 2 * pad - k) % d for n, (k, d, pad) in zip(input[1].shape[-len(axes) :], axes))
+        size = tuple((n - 1) * d - 2 * pad + k + adj for n, adj, (k, d, pad) in zip(image, adjustments, axes))
+        if min(size) < 1:
+            raise self._error(f"an image of size {image} is too small: the output's size would be {size}")
+        self._slide(window, size)
+        return size
+
+    def updateGradInput(self, input: Tree, gradOutput: Array) -> Tree:
+        if super().updateGradInput(input, gradOutput) is not None and isinstance(input, list | tuple):
+            self.gradInput = [self.gradInput, np.zeros_like(input[1])]
+        return self.gradInput
+
+    def _extras(self) -> list[str]:
+        return [listed(self, "adj")] * any(self._along("adj"))
 
 
 class SpatialConvolution(Convolution):
@@ -230,16 +290,36 @@ class SpatialDilatedConvolution(Convolution):
         super().__init__(nInputPlane, nOutputPlane, kW, kH, dW, dH, padW, padH)
 
 
-class SpatialFullConvolution(Convolution):
+class SpatialConvolutionMM(Convolution):
+    """SpatialConvolution with the weight as a matrix, (nOutputPlane, nInputPlane kH kW)."""
+
+    def __init__(
+        self,
+        nInputPlane: int,
+        nOutputPlane: int,
+        kW: int,
+        kH: int,
+        dW: int = 1,
+        dH: int = 1,
+        padW: int = 0,
+        padH: int | None = None,
+    ) -> None:
+        super().__init__(nInputPlane, nOutputPlane, kW, kH, dW, dH, padW, padH)
+
+    def _weight_shape(self) -> Shape:
+        return self.nOutputPlane, self._fan_in()
+
+    def _filters(self, weight: Array) -> Array:
+        return weight.reshape(super()._weight_shape())
+
+
+class SpatialFullConvolution(FullConvolution):
     """Transposed convolution, from (N, nInputPlane, H, W) to (N, nOutputPlane, oH, oW); N may be left out.
 
     oH = (H - 1) dH - 2 padH + kH + adjH, and oW likewise; adj lengthens the bottom and the right. Given
     [x, target], it takes the adj that fits target's last two sizes, and target's gradient is zero.
     The weight is (nInputPlane, nOutputPlane, kH, kW), and starts uniform on ±1/√(kW kH nInputPlane).
     """
-
-    _transposed = True
-    adjW = adjH = 0
 
     def __init__(
         self,
@@ -257,40 +337,3 @@ class SpatialFullConvolution(Convolution):
         self.adjW, self.adjH = (whole("adjW", adjW, least=0, default=0), whole("adjH", adjH, least=0, default=0))
         super().__init__(nInputPlane, nOutputPlane, kW, kH, dW, dH, padW, padH)
         self._adjustments()
-
-    def _adjustments(self) -> Shape:
-        for axis, adj, stride in ("H", self.adjH, self.dH), ("W", self.adjW, self.dW):
-            if not 0 <= adj < stride:
-                raise self._error(f"adj{axis} must be at least 0 and less than d{axis} ({stride}), got {adj}")
-        return whole("adjH", self.adjH, least=0), whole("adjW", self.adjW, least=0)
-
-    def _weight_shape(self) -> Shape:
-        return self.nInputPlane, self.nOutputPlane, self.kH, self.kW
-
-    def _image(self, input: Tree) -> Array:
-        if not isinstance(input, list | tuple):
-            return input
-        if len(input) != 2 or getattr(input[1], "ndim", 0) < 2:
-            found = ", ".join(map(describe, input))
-            raise self._error(f"expected an array, or [x, target] with a target of two axes or more; got [{found}]")
-        return input[0]
-
-    def _output_size(self, input: Tree, window: Window) -> Shape:
-        image = self._image(input).shape[-2:]
-        axes = list(zip(window.size, window.stride, window.padding))
-        adjustments = self._adjustments()
-        if isinstance(input, list | tuple):
-            adjustments = tuple((n + 2 * pad - k) % d for n, (k, d, pad) in zip(input[1].shape[-2:], axes))
-        size = tuple((n - 1) * d - 2 * pad + k + adj for n, adj, (k, d, pad) in zip(image, adjustments, axes))
-        if min(size) < 1:
-            raise self._error(f"an image of size {image} is too small: the output's size would be {size}")
-        self._slide(window, size)
-        return size
-
-    def updateGradInput(self, input: Tree, gradOutput: Array) -> Tree:
-        if super().updateGradInput(input, gradOutput) is not None and isinstance(input, list | tuple):
-            self.gradInput = [self.gradInput, np.zeros_like(input[1])]
-        return self.gradInput
-
-    def _extras(self) -> list[str]:
-        return [f"{self.adjW},{self.adjH}"] * bool(self.adjW or self.adjH)

@@ -1,4 +1,4 @@
-"""Batch normalisation."""
+"""Batch and instance normalisation."""
 
 import warnings
 from typing import Self
@@ -13,8 +13,8 @@ from nn.random import uniform
 from pycudnn import dtypes
 
 
-class BatchNorm(Batched):
-    """Normalisation of each channel over every other axis, for any rank."""
+class Normalization(Batched):
+    """A weight and a bias for each channel, and a backward pass that gives all three gradients at once."""
 
     _spatial_axes: tuple[str, ...] = ()
 
@@ -23,7 +23,6 @@ class BatchNorm(Batched):
         self.eps = real("eps", eps, 1e-5, least=0)
         self.momentum = real("momentum", momentum, 0.1, least=0, most=1)
         self.affine = flag("affine", affine, True)
-        self.running_mean = self.running_var = np.zeros(self.nOutput)
         if self.affine:
             self.weight = self.bias = np.zeros(self.nOutput)
         self.reset()
@@ -39,6 +38,33 @@ class BatchNorm(Batched):
 
     def _sample_axes(self) -> tuple[int | str, ...]:
         return self.nOutput, *self._spatial_axes
+
+    def _backward(self, input: Array, gradOutput: Array, data: bool, scale: float | None) -> Array:
+        """One pass over the data serves both kinds of gradient. `scale` is None to leave the parameters'."""
+        raise NotImplementedError
+
+    def updateGradInput(self, input: Array, gradOutput: Array) -> Array:
+        return self._backward(input, gradOutput, True, None)
+
+    def accGradParameters(self, input: Array, gradOutput: Array, scale: Number = 1.0) -> None:
+        self._backward(input, gradOutput, False, real("scale", scale, 1.0))
+
+    def backward(self, input: Array, gradOutput: Array, scale: Number | None = 1.0) -> Array:
+        if self._overrides("updateGradInput", Normalization) or self._overrides("accGradParameters", Normalization):
+            return super().backward(input, gradOutput, scale)
+        return self._backward(input, gradOutput, True, real("scale", scale, 1.0))
+
+    def __repr__(self) -> str:
+        return f"{self._name()}({self.nOutput})"
+
+
+class BatchNorm(Normalization):
+    """Normalisation of each channel over every other axis, for any rank."""
+
+    def __init__(self, nOutput: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True) -> None:
+        size = whole("nOutput", nOutput)
+        self.running_mean = self.running_var = np.zeros(size)
+        super().__init__(size, eps, momentum, affine)
 
     def _uses_batch(self, x: Array) -> bool:
         return (self.train and x.shape[0] > 1) or self.running_mean is None or self.running_var is None
@@ -70,7 +96,6 @@ class BatchNorm(Batched):
         return self.output
 
     def _backward(self, input: Array, gradOutput: Array, data: bool, scale: float | None) -> Array:
-        """One pass over the data serves both kinds of gradient. `scale` is None to leave the parameters'."""
         x = self._checked(input)
         if x is not input and getattr(gradOutput, "shape", None) == input.shape:
             gradOutput = gradOutput[None]
@@ -88,20 +113,6 @@ class BatchNorm(Batched):
             operators(x).batch_norm_backward(dx, *sums, *operands)
         return dx
 
-    def updateGradInput(self, input: Array, gradOutput: Array) -> Array:
-        return self._backward(input, gradOutput, True, None)
-
-    def accGradParameters(self, input: Array, gradOutput: Array, scale: Number = 1.0) -> None:
-        self._backward(input, gradOutput, False, real("scale", scale, 1.0))
-
-    def backward(self, input: Array, gradOutput: Array, scale: Number | None = 1.0) -> Array:
-        if self._overrides("updateGradInput", BatchNorm) or self._overrides("accGradParameters", BatchNorm):
-            return super().backward(input, gradOutput, scale)
-        return self._backward(input, gradOutput, True, real("scale", scale, 1.0))
-
-    def __repr__(self) -> str:
-        return f"{self._name()}({self.nOutput})"
-
 
 class BatchNormalization(BatchNorm):
     """y = (x - mean) / √(variance + eps) * weight + bias, for each of the nOutput columns of (N, nOutput).
@@ -117,3 +128,43 @@ class SpatialBatchNormalization(BatchNorm):
     """BatchNormalization of each channel of (N, nOutput, H, W), over N, H and W."""
 
     _spatial_axes = ("H", "W")
+
+
+class VolumetricBatchNormalization(BatchNorm):
+    """BatchNormalization of each channel of (N, nOutput, T, H, W), over N, T, H and W."""
+
+    _spatial_axes = ("T", "H", "W")
+
+
+class InstanceNormalization(Normalization):
+    """y = (x - mean) / √(variance + eps) * weight + bias, over H and W of (N, nOutput, H, W); N may be left out.
+
+    It uses each image's own statistics, in training and in evaluation alike, so `momentum` has no effect.
+    The weight starts uniform on [0, 1), and the bias at 0.
+    """
+
+    _spatial_axes = ("H", "W")
+
+    def __init__(self, nOutput: int, eps: float = 1e-5, momentum: float = 0.0, affine: bool = True) -> None:
+        super().__init__(nOutput, eps, real("momentum", momentum, 0.0), affine)
+
+    def updateOutput(self, input: Array) -> Array:
+        x = self._batch(input)
+        mean, inverse = (self._buffer(name, x.shape[:2], dtypes.accumulator(x.dtype)) for name in ("mean", "inverse"))
+        y = self._buffer("output", x.shape, x.dtype, x)
+        operators(x).instance_norm_forward(y, mean, inverse, x, self.weight, self.bias, self.eps)
+        self.output = self._like(y, input)
+        return self.output
+
+    def _backward(self, input: Array, gradOutput: Array, data: bool, scale: float | None) -> Array:
+        x = self._batch(input)
+        dy, dx = self._batch_gradient(gradOutput, x.shape, input), None
+        self._saved("output", x.shape)
+        statistics = [self._saved(name, x.shape[:2]) for name in ("mean", "inverse")]
+        if data and self.gradInput is not None:
+            dx = self._buffer("gradInput", x.shape, x.dtype, x, dy)
+            self.gradInput = self._like(dx, input)
+        sums = (None, None) if scale is None else (self.gradWeight, self.gradBias)
+        if dx is not None or sums[0] is not None or sums[1] is not None:
+            operators(x).instance_norm_backward(dx, *sums, dy, x, *statistics, self.weight, scale or 0.0)
+        return self.gradInput

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from nn.arguments import whole, window_of
+from nn.arguments import listed, whole, window_along
 from nn.arrays import Array, operators
 from nn.layers.batched import Batched
 from nn.layers.inplace import protected
@@ -12,12 +12,16 @@ from pycudnn.window import Window
 
 
 class Pooling(Batched):
+    #: The letters of the window's axes, in the arrays' order. They end the names of its fields, as in kH and kW.
+    _axes = "HW"
     ceil_mode = False
-    dilationW = dilationH = 1
+    dilationT = dilationW = dilationH = 1
 
-    def __init__(self, kW: int, kH: int, dW: int, dH: int, padW: int, padH: int) -> None:
+    def __init__(
+        self, kW: int, kH: int, dW: int | None = None, dH: int | None = None, padW: int = 0, padH: int = 0
+    ) -> None:
         self.kW, self.kH = whole("kW", kW), whole("kH", kH)
-        self.dW, self.dH = whole("dW", dW, default=1), whole("dH", dH, default=1)
+        self.dW, self.dH = whole("dW", dW, default=self.kW), whole("dH", dH, default=self.kH)
         self.padW, self.padH = (whole("padW", padW, least=0, default=0), whole("padH", padH, least=0, default=0))
         self._window()
 
@@ -32,14 +36,14 @@ class Pooling(Batched):
         return self
 
     def _sample_axes(self) -> tuple[int | str, ...]:
-        return "C", "H", "W"
+        return "C", *self._axes
 
     def _window(self) -> Window:
-        for axis, padding, size in ("H", self.padH, self.kH), ("W", self.padW, self.kW):
+        window = window_along(self._axes, self, self.ceil_mode)
+        for axis, padding, size in zip(self._axes[::-1], window.padding[::-1], window.size[::-1]):
             if padding > size // 2:
                 raise self._error(f"pad{axis} must be at most half of k{axis} ({size}), got {padding}")
-        dilation = self.dilationH, self.dilationW
-        return window_of(self.kH, self.kW, self.dH, self.dW, self.padH, self.padW, *dilation, self.ceil_mode)
+        return window
 
     def _geometry(self, input: Array) -> tuple[Array, Window, Shape]:
         x, window = self._batch(input), self._window()
@@ -69,16 +73,12 @@ class Pooling(Batched):
         return self.gradInput
 
     def __repr__(self) -> str:
-        padding = f", {self.padW},{self.padH}" if self.padW or self.padH else ""
-        return f"{self._name()}({self.kW}x{self.kH}, {self.dW},{self.dH}{padding})"
+        parts = [listed(self, "k", "x"), listed(self, "d")]
+        parts += [listed(self, "pad")] * any(getattr(self, f"pad{axis}") for axis in self._axes)
+        return f"{self._name()}({', '.join(parts)})"
 
 
 class MaxPooling(Pooling):
-    def __init__(
-        self, kW: int, kH: int, dW: int | None = None, dH: int | None = None, padW: int = 0, padH: int = 0
-    ) -> None:
-        super().__init__(kW, kH, kW if dW is None else dW, kH if dH is None else dH, padW, padH)
-
     def _pool(self, y: Array, x: Array, window: Window) -> None:
         operators(x).max_pool_forward(y, self._buffer("winners", y.shape, winner_type(window)), x, window)
 
@@ -92,6 +92,37 @@ class SpatialMaxPooling(MaxPooling):
     oH = (H + 2 padH - kH) // dH + 1, and oW likewise. The stride defaults to the window. Padding never wins,
     a NaN always does, and a tie sends the whole gradient to the first of its elements, by rows.
     """
+
+    #: The size of the last input, for SpatialMaxUnpooling.
+    iheight = iwidth = 0
+
+    def _pool(self, y: Array, x: Array, window: Window) -> None:
+        self.iheight, self.iwidth = x.shape[2:]
+        super()._pool(y, x, window)
+
+
+class SpatialDilatedMaxPooling(MaxPooling):
+    """SpatialMaxPooling with gaps between the taps: oH = (H + 2 padH - dilationH (kH - 1) - 1) // dH + 1."""
+
+    def __init__(
+        self,
+        kW: int,
+        kH: int,
+        dW: int | None = None,
+        dH: int | None = None,
+        padW: int = 0,
+        padH: int = 0,
+        dilationW: int = 1,
+        dilationH: int = 1,
+    ) -> None:
+        self.dilationW = whole("dilationW", dilationW, default=1)
+        self.dilationH = whole("dilationH", dilationH, default=1)
+        super().__init__(kW, kH, dW, dH, padW, padH)
+
+    def _geometry(self, input: Array) -> tuple[Array, Window, Shape]:
+        x, window, shape = super()._geometry(input)
+        self._checked_by(window.refuse_empty, x.shape[2:])
+        return x, window, shape
 
 
 class SpatialMaxPoolingNHWC(MaxPooling):
@@ -158,16 +189,8 @@ class SpatialMaxPoolingNHWC(MaxPooling):
             operators(x).cudnn_max_pool_backward(dx, dy, self._saved("output", dy.shape), x, window)
 
 
-class SpatialAveragePooling(Pooling):
-    """The mean of each window, with SpatialMaxPooling's shapes. The stride defaults to 1.
-
-    The divisor counts padding unless told otherwise, but never what hangs over the padded edge.
-    """
-
+class AveragePooling(Pooling):
     count_include_pad = True
-
-    def __init__(self, kW: int, kH: int, dW: int = 1, dH: int = 1, padW: int = 0, padH: int = 0) -> None:
-        super().__init__(kW, kH, dW, dH, padW, padH)
 
     def setCountIncludePad(self) -> Self:
         self.count_include_pad = True
@@ -182,3 +205,13 @@ class SpatialAveragePooling(Pooling):
 
     def _spread(self, dx: Array, dy: Array, x: Array, window: Window) -> None:
         operators(dx).average_pool_backward(dx, dy, window, self.count_include_pad)
+
+
+class SpatialAveragePooling(AveragePooling):
+    """The mean of each window, with SpatialMaxPooling's shapes. The stride defaults to 1.
+
+    The divisor counts padding unless told otherwise, but never what hangs over the padded edge.
+    """
+
+    def __init__(self, kW: int, kH: int, dW: int = 1, dH: int = 1, padW: int = 0, padH: int = 0) -> None:
+        super().__init__(kW, kH, 1 if dW is None else dW, 1 if dH is None else dH, padW, padH)

@@ -3,25 +3,32 @@
 from nn.arrays import Array, operators
 from nn.layers.inplace import protected
 from nn.module import Module
+from pycudnn.ops.softmax import Kind
 
 
-class LogSoftMax(Module):
-    """x - log(sum(exp(x))) over the C axis of (C,), (N, C), (C, H, W) or (N, C, H, W).
+class Softmaxes(Module):
+    """The largest score is taken away first, so nothing overflows."""
 
-    Under autocast the output is float32.
-    """
+    _kind: Kind
+    #: The ranks of one sample. A batch has one more axis.
+    _ranks: tuple[int, ...] = (1, 3)
+
+    def _whole(self) -> bool:
+        """Whether it spans all of each sample, rather than the channels at each position."""
+        return False
 
     def _batch(self, input: Array) -> Array:
         self._accept(input)
-        if not 1 <= input.ndim <= 4 or input.size == 0:
-            raise self._error(f"expected a non-empty input of 1 to 4 axes, got shape {input.shape}")
-        return input[None] if input.ndim % 2 else input
+        fewest, most = self._ranks[0], self._ranks[-1] + 1
+        if not fewest <= input.ndim <= most or input.size == 0:
+            raise self._error(f"expected a non-empty input of {fewest} to {most} axes, got shape {input.shape}")
+        return input[None] if input.ndim in self._ranks else input
 
     def updateOutput(self, input: Array) -> Array:
         x = self._batch(input)
         y = self._buffer("output", x.shape, self._place[1], x)
         protected.add(y)
-        operators(x).log_softmax_forward(y, x)
+        operators(x).softmax_forward(y, x, self._kind, self._whole())
         self.output = y if x is input else y[0]
         return self.output
 
@@ -31,6 +38,38 @@ class LogSoftMax(Module):
         x = self._batch(input)
         self._accept_gradient(gradOutput, input.shape)
         y, dx = self._saved("output", x.shape), self._buffer("gradInput", x.shape, x.dtype, gradOutput)
-        operators(x).log_softmax_backward(dx, gradOutput if x is input else gradOutput[None], y)
+        operators(x).softmax_backward(dx, gradOutput if x is input else gradOutput[None], y, self._kind, self._whole())
         self.gradInput = dx if x is input else dx[0]
         return self.gradInput
+
+
+class SoftMax(Softmaxes):
+    """exp(x) / sum(exp(x)) over the C axis of (C,), (N, C), (C, H, W) or (N, C, H, W).
+
+    Under autocast the output is float32.
+    """
+
+    _kind = "SOFTMAX"
+
+
+class SoftMin(Softmaxes):
+    """SoftMax of -x."""
+
+    _kind = "SOFTMIN"
+
+
+class LogSoftMax(Softmaxes):
+    """x - log(sum(exp(x))) over the C axis of (C,), (N, C), (C, H, W) or (N, C, H, W).
+
+    Under autocast the output is float32.
+    """
+
+    _kind = "LOG_SOFTMAX"
+
+
+class SpatialSoftMax(SoftMax):
+    """SoftMax under its other name: over the channels at each pixel of (N, C, H, W)."""
+
+
+class SpatialLogSoftMax(LogSoftMax):
+    """LogSoftMax under its other name: over the channels at each pixel of (N, C, H, W)."""

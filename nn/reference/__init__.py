@@ -1,10 +1,12 @@
 """The operators of `pycudnn.ops` in NumPy, with the same signatures: the CPU path, and the tests' oracle."""
 
+# ruff: noqa: F401
 from nn.reference._arrays import *  # noqa: F403
 from nn.reference._sequence import *  # noqa: F403
 from nn.reference.channels import batch_norm_backward, batch_norm_forward, batch_norm_statistics, bias_backward
 from nn.reference.classes import log_softmax_backward, log_softmax_forward, nll_backward, nll_forward
 from nn.reference.columns import col2im, im2col
+from nn.reference.connections import add_picked_rows
 from nn.reference.convolution import (
     convolution_backward_data,
     convolution_backward_filter,
@@ -13,6 +15,8 @@ from nn.reference.convolution import (
 )
 from nn.reference.elementwise import pointwise, total
 from nn.reference.gabor import gabor_backward, gabor_forward
+from nn.reference.instances import instance_norm_backward, instance_norm_forward
+from nn.reference.local import blur, lrn_backward, lrn_forward
 from nn.reference.matmul import linear_backward_data, linear_backward_weight, linear_forward
 from nn.reference.optimizers import adam_step, live_settings, sgd_step
 from nn.reference.pooling import (
@@ -22,46 +26,11 @@ from nn.reference.pooling import (
     cudnn_max_pool_forward,
     max_pool_backward,
     max_pool_forward,
+    take_winners,
 )
 from nn.reference.projection import projection_backward, projection_forward
 from nn.reference.random import draw, seed
+from nn.reference.regions import region_pool_backward, region_pool_forward
+from nn.reference.resampling import resample_backward, resample_forward
+from nn.reference.softmax import softmax_backward, softmax_forward
 from nn.reference.warp import warp_backward, warp_forward
-
-__all__ = [
-    "adam_step",
-    "average_pool_backward",
-    "average_pool_forward",
-    "batch_norm_backward",
-    "batch_norm_forward",
-    "batch_norm_statistics",
-    "bias_backward",
-    "col2im",
-    "convolution_backward_data",
-    "convolution_backward_filter",
-    "convolution_forward",
-    "convolution_plan",
-    "cudnn_max_pool_backward",
-    "cudnn_max_pool_forward",
-    "draw",
-    "gabor_backward",
-    "gabor_forward",
-    "im2col",
-    "linear_backward_data",
-    "linear_backward_weight",
-    "linear_forward",
-    "live_settings",
-    "log_softmax_backward",
-    "log_softmax_forward",
-    "max_pool_backward",
-    "max_pool_forward",
-    "nll_backward",
-    "nll_forward",
-    "pointwise",
-    "projection_backward",
-    "projection_forward",
-    "seed",
-    "sgd_step",
-    "total",
-    "warp_backward",
-    "warp_forward",
-]

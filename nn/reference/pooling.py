@@ -1,5 +1,7 @@
 """Max and average pooling."""
 
+from functools import reduce
+
 import numpy as np
 from numpy import ndarray
 
@@ -34,13 +36,19 @@ def max_pool_backward(dx: ndarray, dy: ndarray, winners: ndarray, window: Window
     dx[...] = inner
 
 
+def take_winners(y: ndarray, x: ndarray, winners: ndarray, window: Window) -> None:
+    check_pooling(x.shape, y.shape, window)
+    for tap, values in enumerate(taps(padded(x, window, 0), window, y.shape[2:])):
+        np.copyto(y, np.moveaxis(values, -1, 1), "unsafe", winners == tap)
+
+
 def _divisors(image: Shape, window: Window, count_padding: bool) -> ndarray:
-    """(oH, oW, 1)."""
+    """(windows..., 1)."""
     lengths = []
     for size, count, k, stride, padding in zip(image, window.output_size(image), *window[:3]):
         starts, margin = np.arange(count) * stride - padding, padding if count_padding else 0
         lengths.append(np.minimum(starts + k, size + margin) - np.maximum(starts, -margin))
-    return np.outer(*lengths)[..., None].astype(np.float32)
+    return reduce(np.multiply.outer, lengths)[..., None].astype(np.float32)
 
 
 @quiet

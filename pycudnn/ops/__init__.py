@@ -1,13 +1,15 @@
 """One function for each operator and pass. Each writes into the arrays that it is given first.
 
-`nn.reference` has the same functions in NumPy. This package is internal: its signatures may change.
+`nn.reference` has the same functions in NumPy. Those in `__all__` are public (docs/functional.md); the rest may change.
 """
 
+# ruff: noqa: F401
 from pycudnn.ops._arrays import *  # noqa: F403
 from pycudnn.ops._sequence import *  # noqa: F403
 from pycudnn.ops.channels import batch_norm_backward, batch_norm_forward, batch_norm_statistics, bias_backward
 from pycudnn.ops.classes import log_softmax_backward, log_softmax_forward, nll_backward, nll_forward
 from pycudnn.ops.columns import col2im, im2col
+from pycudnn.ops.connections import add_picked_rows
 from pycudnn.ops.convolution import (
     convolution_backward_data,
     convolution_backward_filter,
@@ -16,6 +18,8 @@ from pycudnn.ops.convolution import (
 )
 from pycudnn.ops.elementwise import pointwise
 from pycudnn.ops.gabor import gabor_backward, gabor_forward
+from pycudnn.ops.instances import instance_norm_backward, instance_norm_forward
+from pycudnn.ops.local import blur, lrn_backward, lrn_forward
 from pycudnn.ops.matmul import linear_backward_data, linear_backward_weight, linear_forward
 from pycudnn.ops.optimizers import adam_step, live_settings, sgd_step
 from pycudnn.ops.pooling import (
@@ -25,46 +29,30 @@ from pycudnn.ops.pooling import (
     cudnn_max_pool_forward,
     max_pool_backward,
     max_pool_forward,
+    take_winners,
 )
 from pycudnn.ops.projection import projection_backward, projection_forward
 from pycudnn.ops.random import draw
 from pycudnn.ops.reduce import total
+from pycudnn.ops.regions import region_pool_backward, region_pool_forward
+from pycudnn.ops.resampling import resample_backward, resample_forward
+from pycudnn.ops.softmax import softmax_backward, softmax_forward
 from pycudnn.ops.warp import warp_backward, warp_forward
+from pycudnn.tuning.find import Policy
+from pycudnn.window import Window
 
 __all__ = [
-    "adam_step",
+    "Policy",
+    "Window",
     "average_pool_backward",
     "average_pool_forward",
-    "batch_norm_backward",
-    "batch_norm_forward",
-    "batch_norm_statistics",
     "bias_backward",
-    "col2im",
     "convolution_backward_data",
     "convolution_backward_filter",
     "convolution_forward",
-    "convolution_plan",
-    "cudnn_max_pool_backward",
-    "cudnn_max_pool_forward",
-    "draw",
-    "gabor_backward",
-    "gabor_forward",
-    "im2col",
-    "linear_backward_data",
-    "linear_backward_weight",
-    "linear_forward",
-    "live_settings",
-    "log_softmax_backward",
-    "log_softmax_forward",
     "max_pool_backward",
     "max_pool_forward",
-    "nll_backward",
-    "nll_forward",
     "pointwise",
-    "projection_backward",
-    "projection_forward",
-    "sgd_step",
-    "total",
-    "warp_backward",
-    "warp_forward",
+    "softmax_backward",
+    "softmax_forward",
 ]

@@ -1,15 +1,27 @@
 // Max and average pooling over channels-last images. The window is fixed at compile time: size KH by KW,
 // stride SH, SW, padding PH, PW, dilation DH, DW. A thread takes WIDTH of the CHANNELS.
+// A VOLUME has a third axis, of frames, with KT, ST, PT and DT. An image is a volume of one frame.
 // Max pooling saves each winner's place in its window, as a WINNER: one byte, for windows of up to 256.
 #include "strided.cuh"
 
 #define HAS_PAIRED_COMPARISONS (__CUDA_ARCH__ >= 900)
 
-enum Mode { MAX, AVERAGE_WITH_PADDING, AVERAGE_WITHOUT_PADDING };
+// CHOSEN takes the taps that an earlier max pooling saved.
+enum Mode { MAX, CHOSEN, AVERAGE_WITH_PADDING, AVERAGE_WITHOUT_PADDING };
+
+constexpr int TAPS = KT * KH * KW;
 
 struct Sizes {
     Divisor columns, rows;  // of the threads
     int height, width, out_height, out_width;
+#if VOLUME
+    Divisor frames;
+    int depth, out_depth;
+    INLINE int take_frame(I& image) const { return frames.take(image); }
+#else
+    static constexpr int depth = 1, out_depth = 1;
+    INLINE int take_frame(I&) const { return 0; }
+#endif
 };
 
 // Divides `index` by a constant, and returns the remainder.
@@ -28,11 +40,13 @@ INLINE bool place(i64 count, const Sizes& s, I& image, int& row, int& column, in
 }
 
 // The divisor never counts what hangs over the padded edge.
-INLINE A divisor(const Sizes& s, int i, int j) {
-    int top = i * SH - PH, left = j * SW - PW;
+INLINE A divisor(const Sizes& s, int t, int i, int j) {
+    int front = t * ST - PT, top = i * SH - PH, left = j * SW - PW, depth = s.depth;
     if (MODE == AVERAGE_WITH_PADDING)
-        return (min(top + KH, s.height + PH) - top) * (min(left + KW, s.width + PW) - left);
-    return (min(top + KH, s.height) - max(top, 0)) * (min(left + KW, s.width) - max(left, 0));
+        return (min(top + KH, s.height + PH) - top) * (min(left + KW, s.width + PW) - left) *
+               (min(front + KT, depth + PT) - front);
+    return (min(top + KH, s.height) - max(top, 0)) * (min(left + KW, s.width) - max(left, 0)) *
+           (min(front + KT, depth) - max(front, 0));
 }
 
 typedef Pack<T, WIDTH> Pixel;
@@ -40,23 +54,31 @@ typedef Pack<T, WIDTH> Pixel;
 // Calls visit(tap, pixel) for each tap, by rows. Those outside the image get `padding`. There is no branch, so
 // that all the window's loads can be in flight at once.
 template <bool UNROLL, class Visit>
-INLINE void for_taps(const Sizes& s, const T* corner, int top, int left, float padding, Visit visit) {
+INLINE void for_taps(const Sizes& s, const T* corner, int front, int top, int left, float padding, Visit visit) {
+    constexpr int FRAMES = UNROLL && TAPS <= 27 ? KT : 1;
     constexpr int ROWS = UNROLL && KH * KW <= 49 ? KH : 1, COLUMNS = !UNROLL ? 1 : KW <= 16 ? KW : 4;
     Pixel blank;
     UNROLLED (int c = 0; c < WIDTH; ++c) blank.at[c] = T(padding);
+#if VOLUME
+#pragma unroll FRAMES
+    for (int w = 0; w < KT; ++w)
+#else
+    constexpr int w = 0;
+#endif
 #pragma unroll ROWS
     for (int u = 0; u < KH; ++u) {
-        const T* row = corner + I(u * DH) * s.width * CHANNELS;
-        bool row_inside = u32(top + u * DH) < u32(s.height);
+        const T* row = corner + (I(w * DT) * s.height + I(u * DH)) * s.width * CHANNELS;
+        bool row_inside = u32(top + u * DH) < u32(s.height) && u32(front + w * DT) < u32(s.depth);
 #pragma unroll COLUMNS
         for (int v = 0; v < KW; ++v) {
-            visit(u * KW + v, fetch_if(row_inside && u32(left + v * DW) < u32(s.width), row + I(v * DW) * CHANNELS, blank));
+            bool inside = row_inside && u32(left + v * DW) < u32(s.width);
+            visit((w * KH + u) * KW + v, fetch_if(inside, row + I(v * DW) * CHANNELS, blank));
         }
     }
 }
 
 // The largest value of each channel so far, and the first tap that had it. A NaN spoils only the tap.
-template <class E, int N, bool PAIRED = HAS_PAIRED_COMPARISONS && sizeof(E) == 2 && N % 2 == 0 && KH * KW < 65536>
+template <class E, int N, bool PAIRED = HAS_PAIRED_COMPARISONS && sizeof(E) == 2 && N % 2 == 0 && TAPS < 65536>
 struct Leader {
     A value[N];
     int tap[N];
@@ -113,29 +135,37 @@ KERNEL(256) pool_forward(i64 count, Sizes s, T* y, WINNER* winners, const T* x) 
     I image;
     int i, j, channel;
     if (!place(count, s, image, i, j, channel)) return;
-    int top = i * SH - PH, left = j * SW - PW;
-    const T* corner = x + (((image * s.height + top) * s.width + left) * CHANNELS + channel);
+    int t = s.take_frame(image), front = t * ST - PT, top = i * SH - PH, left = j * SW - PW;
+    const T* corner = x + ((((image * s.depth + front) * s.height + top) * s.width + left) * CHANNELS + channel);
     I offset = (I(blockIdx.x) * 256 + I(threadIdx.x)) * WIDTH;
     A result[WIDTH] = {};
     if (MODE == MAX) {
         // Starting from the first tap inside the image makes that tap the winner of a window of -inf.
-        Leader<T, WIDTH> leader((top < 0 ? (DH - 1 - top) / DH : 0) * KW + (left < 0 ? (DW - 1 - left) / DW : 0));
-        for_taps<true>(s, corner, top, left, -INFINITE, [&](int tap, const Pixel& pixel) { leader.meet(tap, pixel); });
+        int first_row = (front < 0 ? (DT - 1 - front) / DT : 0) * KH + (top < 0 ? (DH - 1 - top) / DH : 0);
+        Leader<T, WIDTH> leader(first_row * KW + (left < 0 ? (DW - 1 - left) / DW : 0));
+        for_taps<true>(s, corner, front, top, left, -INFINITE,
+                       [&](int tap, const Pixel& pixel) { leader.meet(tap, pixel); });
         int winner[WIDTH];
         bool spoilt = false;
         UNROLLED (int c = 0; c < WIDTH; ++c) {
-            result[c] = leader.largest(c), winner[c] = result[c] == result[c] ? leader.winner(c) : KH * KW;
+            result[c] = leader.largest(c), winner[c] = result[c] == result[c] ? leader.winner(c) : TAPS;
             spoilt |= result[c] != result[c];
         }
-        if (spoilt) for_taps<false>(s, corner, top, left, 0, [&](int tap, const Pixel& pixel) {
+        if (spoilt) for_taps<false>(s, corner, front, top, left, 0, [&](int tap, const Pixel& pixel) {
             UNROLLED (int c = 0; c < WIDTH; ++c) if (A(pixel.at[c]) != A(pixel.at[c])) winner[c] = min(winner[c], tap);
         });
         store(winners + offset, winner);
+    } else if (MODE == CHOSEN) {
+        int winner[WIDTH];
+        load(winner, winners + offset);
+        for_taps<true>(s, corner, front, top, left, 0, [&](int tap, const Pixel& pixel) {
+            UNROLLED (int c = 0; c < WIDTH; ++c) if (winner[c] == tap) result[c] = A(pixel.at[c]);
+        });
     } else {
-        for_taps<true>(s, corner, top, left, 0, [&](int, const Pixel& pixel) {
+        for_taps<true>(s, corner, front, top, left, 0, [&](int, const Pixel& pixel) {
             UNROLLED (int c = 0; c < WIDTH; ++c) result[c] += A(pixel.at[c]);
         });
-        UNROLLED (int c = 0; c < WIDTH; ++c) result[c] /= divisor(s, i, j);
+        UNROLLED (int c = 0; c < WIDTH; ++c) result[c] /= divisor(s, t, i, j);
     }
     store(y + offset, result);
 }
@@ -167,24 +197,35 @@ KERNEL(256) pool_backward(i64 count, Sizes s, T* dx, const T* dy, const WINNER* 
     constexpr int FIRST_J = -((KW - 1) * DW / SW), LAST_J = (PATCH_W - 1) / SW;
     constexpr int DOWN = LAST_I - FIRST_I + 1, ALONG = LAST_J - FIRST_J + 1;
     constexpr int ROWS = DOWN * ALONG <= 36 ? DOWN : 1, COLUMNS = ALONG <= 8 ? ALONG : 1;
-    I origin = ((image * s.out_height + i0) * s.out_width + j0) * CHANNELS + channel;
+    I volume = image;
+    int frame = s.take_frame(volume) + PT, t0 = frame / ST;
+    I origin = (((volume * s.out_depth + t0) * s.out_height + i0) * s.out_width + j0) * CHANNELS + channel;
     A sums[PATCH_H][PATCH_W][WIDTH] = {};
+#if VOLUME
+    for (int t = -((KT - 1) * DT / ST); t <= 0; ++t)
+#else
+    constexpr int t = 0;
+#endif
 #pragma unroll ROWS
     for (int i = FIRST_I; i <= LAST_I; ++i) {
-        I row = origin + I(i) * s.out_width * CHANNELS;
+        int w = frame % ST - t * ST;
+        bool reaches = w % DT == 0 && w / DT < KT && u32(t0 + t) < u32(s.out_depth);
+        I row = origin + (I(t) * s.out_height + I(i)) * s.out_width * CHANNELS;
 #pragma unroll COLUMNS
         for (int j = FIRST_J; j <= LAST_J; ++j) {
-            bool exists = u32(i0 + i) < u32(s.out_height) && u32(j0 + j) < u32(s.out_width);
+            bool exists = reaches && u32(i0 + i) < u32(s.out_height) && u32(j0 + j) < u32(s.out_width);
             Pixel gradient = fetch_if(exists, dy + row + I(j) * CHANNELS, Pixel{});
             auto winner = fetch_if(exists && MODE == MAX, winners + row + I(j) * CHANNELS, Pack<WINNER, WIDTH>{});
             A values[WIDTH];
             UNROLLED (int c = 0; c < WIDTH; ++c)
-                values[c] = MODE == MAX || !exists ? A(gradient.at[c]) : A(gradient.at[c]) / divisor(s, i0 + i, j0 + j);
+                values[c] = MODE == MAX || !exists ? A(gradient.at[c])
+                                                   : A(gradient.at[c]) / divisor(s, t0 + t, i0 + i, j0 + j);
             UNROLLED (int a = 0; a < PATCH_H; ++a) UNROLLED (int b = 0; b < PATCH_W; ++b) {
                 int u = phase_h + a - i * SH, v = phase_w + b - j * SW;
                 if (u < 0 || v < 0 || u % DH || v % DW || u / DH >= KH || v / DW >= KW) continue;
                 UNROLLED (int c = 0; c < WIDTH; ++c)
-                    if (MODE != MAX || has_won(winner, c, u / DH * KW + v / DW)) sums[a][b][c] += values[c];
+                    if (MODE != MAX || has_won(winner, c, (w / DT * KH + u / DH) * KW + v / DW))
+                        sums[a][b][c] += values[c];
             }
         }
     }

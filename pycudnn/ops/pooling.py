@@ -1,4 +1,4 @@
-"""Max and average pooling of (N, C, H, W) arrays."""
+"""Max and average pooling of (N, C, H, W) and (N, C, T, H, W) arrays."""
 
 import math
 import struct
@@ -27,8 +27,10 @@ def winner_type(window: Window) -> DType:
 
 def check_pooling(x: Shape, y: Shape, window: Window) -> None:
     """The rules of every pooling operator, on either device."""
-    if len(x) != 4:
-        raise ValueError(f"expected an array of shape (N, C, H, W) to pool, got {x}")
+    if len(window.size) not in (2, 3):
+        raise ValueError(f"expected a window of two or three axes, got one of size {window.size}")
+    if len(x) != len(window.size) + 2:
+        raise ValueError(f"expected an array of shape (N, C, {', '.join('THW'[-len(window.size) :])}) to pool, got {x}")
     if any(padding > size // 2 for padding, size in zip(window.padding, window.size)):
         raise ValueError(f"the padding must be at most half of the window {window.size}, got {window.padding}")
     window.refuse_empty(x[2:])
@@ -52,6 +54,14 @@ def max_pool_backward(call: Call, dx: DeviceArray, dy: DeviceArray, winners: Dev
 
 
 @operator(outputs=1)
+def take_winners(call: Call, y: DeviceArray, x: DeviceArray, winners: DeviceArray, window: Window) -> None:
+    """y = x at the places that `max_pool_forward` saved. This is the gradient of unpooling."""
+    x, winners, y = readable(call, x, y.dtype), readable(call, winners, winner_type(window)), writable(call, y)
+    expect_shape("winners", winners, y.shape)
+    _launch(call, "pool_forward", "CHOSEN", x, y, window, y, winners, x)
+
+
+@operator(outputs=1)
 def average_pool_forward(call: Call, y: DeviceArray, x: DeviceArray, window: Window, count_padding: bool) -> None:
     x, y = readable(call, x), writable(call, y, x.dtype)
     _launch(call, "pool_forward", _average(count_padding), x, y, window, y, None, x)
@@ -71,20 +81,23 @@ def _launch(
     call: Call, name: str, mode: str, x: DeviceArray, y: DeviceArray, window: Window, *arrays: DeviceArray | None
 ) -> None:
     check_pooling(x.shape, y.shape, window)
-    images, channels, *image = x.shape
+    (images, channels), image = x.shape[:2], x.shape[-2:]
     # Overlapping windows at a stride of 1 are worth a patch of two strides.
-    patch = tuple(2 if stride == 1 < size else stride for stride, size in zip(window.stride, window.size))
+    patch = tuple(2 if stride == 1 < size else stride for stride, size in zip(window.stride, window.size))[-2:]
     patch = patch if math.prod(patch) <= _LARGEST_PATCH else (1, 1)
-    places = y.shape[2:]
+    frames, places = y.shape[2:-2], y.shape[-2:]
     if name == "pool_backward":
-        places = tuple(ceil_div(n + pad, p) - pad // p for n, pad, p in zip(image, window.padding, patch))
+        frames = x.shape[2:-2]
+        places = tuple(ceil_div(n + pad, p) - pad // p for n, pad, p in zip(image, window.padding[-2:], patch))
     # Three channels make no vector, but going forward they are worth one thread, which shares the index arithmetic.
     width = channels if channels == 3 and name == "pool_forward" else vector_width(channels, x.dtype)
     macros: dict[str, Any] = {"T": x.dtype, "A": dtypes.accumulator(x.dtype), "WINNER": winner_type(window)}
-    macros |= {"MODE": mode, "CHANNELS": channels, "WIDTH": width, **window_macros(window)}
-    macros |= {"PATCH_H": patch[0], "PATCH_W": patch[1]}
-    count = images * math.prod(places) * channels // width
-    sizes = b"".join(map(pack_divisor, places[::-1])) + struct.pack("4i", *image, *y.shape[2:])
+    macros |= {"MODE": mode, "CHANNELS": channels, "WIDTH": width, "KT": 1, "ST": 1, "PT": 0, "DT": 1}
+    macros |= {**window_macros(window), "VOLUME": len(frames), "PATCH_H": patch[0], "PATCH_W": patch[1]}
+    count = images * math.prod(frames + places) * channels // width
+    sizes = b"".join(map(pack_divisor, places[::-1])) + struct.pack("4i", *image, *y.shape[-2:])
+    if frames:
+        sizes += pack_divisor(*frames) + struct.pack("2i", x.shape[2], y.shape[2])
     source = kernel("pooling.cu", name, I=index_type(x, y), **macros)
     call.launch(source, ceil_div(count, 256), 256, count, sizes, *arrays)
 

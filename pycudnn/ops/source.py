@@ -74,5 +74,6 @@ def has_inner_channels(array: DeviceArray) -> bool:
 
 
 def window_macros(window: Window) -> dict[str, int]:
-    """KH, KW for the size; SH, SW for the stride; PH, PW for the padding; DH, DW for the dilation."""
-    return {prefix + axis: value for prefix, pair in zip("KSPD", window[:4]) for axis, value in zip("HW", pair)}
+    """KH, KW for the size; SH, SW for the stride; PH, PW for the padding; DH, DW for the dilation. KT... in 3-D."""
+    axes = "THW"[-len(window.size) :]
+    return {prefix + axis: value for prefix, field in zip("KSPD", window[:4]) for axis, value in zip(axes, field)}

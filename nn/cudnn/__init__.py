@@ -1,0 +1,61 @@
+"""The classes of cudnn.torch. Each is nn's own, or a thin subclass where the two differ, and runs on both devices."""
+
+from nn.cudnn.conversion import convert
+from nn.cudnn.layers import (
+    BatchNormalization,
+    LogSoftMax,
+    Sigmoid,
+    SoftMax,
+    SpatialAveragePooling,
+    SpatialBatchNormalization,
+    SpatialConvolution,
+    SpatialCrossMapLRN,
+    SpatialDilatedConvolution,
+    SpatialDivisiveNormalization,
+    SpatialLogSoftMax,
+    SpatialSoftMax,
+    Tanh,
+    TemporalConvolution,
+    VolumetricBatchNormalization,
+    VolumetricLogSoftMax,
+    VolumetricSoftMax,
+)
+from nn.layers.activation import ReLU
+from nn.layers.convolution import SpatialFullConvolution
+from nn.layers.pooling import SpatialMaxPooling
+from nn.layers.volumetric import (
+    VolumetricAveragePooling,
+    VolumetricConvolution,
+    VolumetricDilatedConvolution,
+    VolumetricFullConvolution,
+    VolumetricMaxPooling,
+)
+
+__all__ = [
+    "BatchNormalization",
+    "LogSoftMax",
+    "ReLU",
+    "Sigmoid",
+    "SoftMax",
+    "SpatialAveragePooling",
+    "SpatialBatchNormalization",
+    "SpatialConvolution",
+    "SpatialCrossMapLRN",
+    "SpatialDilatedConvolution",
+    "SpatialDivisiveNormalization",
+    "SpatialFullConvolution",
+    "SpatialLogSoftMax",
+    "SpatialMaxPooling",
+    "SpatialSoftMax",
+    "Tanh",
+    "TemporalConvolution",
+    "VolumetricAveragePooling",
+    "VolumetricBatchNormalization",
+    "VolumetricConvolution",
+    "VolumetricDilatedConvolution",
+    "VolumetricFullConvolution",
+    "VolumetricLogSoftMax",
+    "VolumetricMaxPooling",
+    "VolumetricSoftMax",
+    "convert",
+]
