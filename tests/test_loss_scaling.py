@@ -14,6 +14,9 @@ OPTIMISERS = pytest.mark.parametrize(
     [
         (nn.optim.sgd, {"learningRate": 0.1, "momentum": 0.9, "weightDecay": 0.1, "learningRateDecay": 0.5}),
         (nn.optim.adam, {"learningRate": 0.1, "weightDecay": 0.1}),
+        (nn.optim.adagrad, {"learningRate": 0.1, "weightDecay": 0.1, "learningRateDecay": 0.5}),
+        (nn.optim.rmsprop, {"initialMean": 1}),
+        (nn.optim.adadelta, {"eps": 0.01}),
     ],
 )
 

@@ -77,7 +77,13 @@ def test_a_confidently_wrong_classifier_recovers(how, half, device, rng):
 
 OPTIMISERS = pytest.mark.parametrize(
     ("method", "settings"),
-    [(nn.optim.sgd, {"learningRate": 0.1, "momentum": 0.9}), (nn.optim.adam, {"learningRate": 0.1})],
+    [
+        (nn.optim.sgd, {"learningRate": 0.1, "momentum": 0.9}),
+        (nn.optim.adam, {"learningRate": 0.1}),
+        (nn.optim.adagrad, {"learningRate": 0.1}),
+        (nn.optim.rmsprop, {"initialMean": 0.5}),
+        (nn.optim.adadelta, {"eps": 0.01}),
+    ],
 )
 
 
@@ -92,6 +98,18 @@ def test_optimisers_in_each_type_and_layout(method, settings, dtype, device, rng
         method(lambda _, g=gradient: (0, device.put(g)), x, config, state)
     close(x, exact, TOLERANCE[dtype])
     assert config == settings and int(state.get("t", state.get("evalCounter"))) == 3
+
+
+@OPTIMISERS
+def test_a_captured_optimiser_reads_its_config_again(method, settings, device, rng):
+    exact = normal(rng, 40)
+    x, configs = device.put(exact), [dict(settings), dict(settings)]
+    step = nn.capture(lambda gradient, config: method(lambda _: (0, gradient), x, config)[1])
+    for number, gradient in enumerate(normal(rng, 5, 40)):
+        configs[0]["weightDecay"] = configs[1]["weightDecay"] = number / 4
+        step(device.put(gradient), configs[0])
+        method(lambda _, g=gradient: (0, g), exact, configs[1])
+    close(x, exact, 1e-6)
 
 
 @OPTIMISERS

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from nn.arguments import flag, whole
-from nn.arrays import Array, operators
+from nn.arrays import Array, is_planar, operators
 from nn.criteria.criterion import Criterion
 from nn.fields import Stored
 from pycudnn import dtypes
@@ -12,6 +12,13 @@ from pycudnn import dtypes
 
 class Classification(Criterion):
     weights = Stored(least=dtypes.float32)
+    sizeAverage = True
+    ignoreIndex = -100
+
+    #: Whether the input is raw scores, not log-probabilities.
+    _softmax = False
+    #: The axes of one sample.
+    _axes: tuple[str, ...] = ("C",)
 
     def __init__(self, weights: Any = None, sizeAverage: bool = True, ignoreIndex: int = -100) -> None:
         self.weights = weights
@@ -20,35 +27,36 @@ class Classification(Criterion):
 
     def _operands(self, input: Array, target: Any) -> tuple[Any, ...]:
         """The scores as a batch, then the rest of what the operators take."""
-        target = self._target(input, target)
-        if input.ndim not in (1, 2):
-            raise self._error(f"expected an input of shape (N, C) or (C,), got {input.shape}")
-        x = input if input.ndim == 2 else input[None]
-        rows, classes = x.shape
-        if target.size != rows:
-            raise self._error(f"expected {rows} targets for an input of shape {input.shape}, got shape {target.shape}")
+        target, rank = self._target(input, target), len(self._axes)
+        if input.ndim not in (rank, rank + 1):
+            sample = ", ".join(self._axes)
+            raise self._error(
+                f"expected an input of shape (N, {sample}) or ({sample}{',' * (rank == 1)}), got {input.shape}"
+            )
+        x = input if input.ndim > rank else input[None]
+        rows, classes, positions = x.size // x.shape[1], x.shape[1], x.shape[2:]
+        if target.size != rows or (positions and target.shape[-len(positions) :] != positions):
+            wanted = f"targets of shape {(len(x), *positions)[x is not input :]}" if positions else f"{rows} targets"
+            raise self._error(f"expected {wanted} for an input of shape {input.shape}, got shape {target.shape}")
         if self.weights is not None and self.weights.shape != (classes,):
             raise self._error(f"expected a weight for each of {classes} classes, got shape {self.weights.shape}")
         return x, target.reshape(rows), self.weights, self.ignoreIndex, self.sizeAverage, self._label()
 
-    def _log_probabilities(self, x: Array) -> Array:
-        return x
-
-    def _differentiate(self, dx: Array, x: Array, labels: list[Any]) -> None:
-        operators(x).nll_backward(dx, *labels)
-
     def updateOutput(self, input: Array, target: Any) -> Any:
         x, *labels = self._operands(input, target)
-        loss = self._new_loss(x)
-        operators(x).nll_forward(loss, self._log_probabilities(x), *labels)
+        loss, ops = self._new_loss(x), operators(x)
+        (ops.cross_entropy_forward if self._softmax else ops.nll_forward)(loss, x, *labels)
         return self._keep_loss(loss)
 
     def updateGradInput(self, input: Array, target: Any) -> Array:
         if self.gradInput is None:
             return None
         x, *labels = self._operands(input, target)
-        dx = self._buffer("gradInput", x.shape, x.dtype, x)
-        self._differentiate(dx, x, labels)
+        dx = self._buffer("gradInput", x.shape, x.dtype, x, c_order=x.ndim > 2 and is_planar(x))
+        if self._softmax:
+            operators(x).cross_entropy_backward(dx, x, *labels)
+        else:
+            operators(x).nll_backward(dx, *labels)
         self.gradInput = dx if x is input else dx[0]
         return self.gradInput
 
@@ -64,13 +72,22 @@ class ClassNLLCriterion(Classification):
 class CrossEntropyCriterion(Classification):
     """LogSoftMax, then ClassNLLCriterion: it takes raw scores."""
 
-    def _log_probabilities(self, x: Array) -> Array:
-        y = self._buffer("log_probabilities", x.shape, dtypes.accumulator(x.dtype))
-        operators(x).log_softmax_forward(y, x)
-        return y
+    _softmax = True
 
-    def _differentiate(self, dx: Array, x: Array, labels: list[Any]) -> None:
-        y = self._log_probabilities(x)
-        dy = self._buffer("gradient", y.shape, y.dtype)
-        operators(x).nll_backward(dy, *labels)
-        operators(x).log_softmax_backward(dx, dy, y)
+
+class SpatialClassNLLCriterion(Classification):
+    """ClassNLLCriterion over all pixels: log-probabilities (N, C, H, W) and targets (N, H, W), or both without N."""
+
+    _axes = ("C", "H", "W")
+
+
+class SpatialCrossEntropyCriterion(Classification):
+    """CrossEntropyCriterion over all pixels: raw scores (N, C, H, W) and targets (N, H, W), or both without N."""
+
+    _softmax, _axes = True, ("C", "H", "W")
+
+
+class VolumetricCrossEntropyCriterion(Classification):
+    """CrossEntropyCriterion over all voxels: raw scores (N, C, T, H, W) and targets (N, T, H, W), or both without N."""
+
+    _softmax, _axes = True, ("C", "T", "H", "W")

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nn.arguments import flag
+from nn.arguments import flag, real
 from nn.arrays import Array, operators
 from nn.criteria.criterion import Criterion
 from nn.fields import Stored
@@ -18,6 +18,9 @@ class Elementwise(Criterion):
     _loss: Any
     _slope: Any
     sizeAverage = True
+
+    def __init__(self, sizeAverage: bool = True) -> None:
+        self.sizeAverage = flag("sizeAverage", sizeAverage, True)
 
     def _more(self, input: Array) -> tuple[Any, ...]:
         return ()
@@ -49,9 +52,6 @@ class Elementwise(Criterion):
 
 class MSECriterion(Elementwise):
     """The mean of (x - target)², or without `sizeAverage` the sum. The two need equal element counts."""
-
-    def __init__(self, sizeAverage: bool = True) -> None:
-        self.sizeAverage = flag("sizeAverage", sizeAverage, True)
 
     @staticmethod
     def _loss(x: Any, target: Any) -> Any:
@@ -92,3 +92,76 @@ class BCECriterion(Elementwise):
     def _slope(factor: Any, x: Any, target: Any, weight: Any, floor: Any, largest: Any) -> Any:
         slope = factor * weight * (x - target) / bernoulli_variance(x, BCE_EPSILON, floor)
         return np.minimum(np.maximum(slope, -largest), largest)
+
+
+class AbsCriterion(Elementwise):
+    """The mean of |x - target|, or without `sizeAverage` the sum. Where the two are equal the slope is 1."""
+
+    @staticmethod
+    def _loss(x: Any, target: Any) -> Any:
+        return abs(x - target)
+
+    @staticmethod
+    def _slope(factor: Any, x: Any, target: Any) -> Any:
+        return np.where(x >= target, factor, np.sign(x - target) * factor)
+
+
+class SmoothL1Criterion(Elementwise):
+    """With d = |x - target|, the mean of d² / 2 where d < 1 and d - 1/2 elsewhere, or without `sizeAverage` the sum."""
+
+    @staticmethod
+    def _loss(x: Any, target: Any) -> Any:
+        distance = abs(x - target)
+        return np.where(distance < 1, 0.5 * distance * distance, distance - 0.5)
+
+    @staticmethod
+    def _slope(factor: Any, x: Any, target: Any) -> Any:
+        return factor * np.minimum(np.maximum(x - target, -1), 1)
+
+
+class DistKLDivCriterion(Elementwise):
+    """The mean over all elements of target (log(target) - x), or without `sizeAverage` the sum.
+
+    x holds log-probabilities and the target as many probabilities. A target of 0 counts for nothing.
+    """
+
+    @staticmethod
+    def _loss(x: Any, target: Any) -> Any:
+        return np.where(target <= 0, 0, target * (np.log(target) - x))
+
+    @staticmethod
+    def _slope(factor: Any, x: Any, target: Any) -> Any:
+        return np.where(target <= 0, 0, -factor * target)
+
+
+class WithMargin(Elementwise):
+    def __init__(self, margin: float = 1.0, sizeAverage: bool = True) -> None:
+        super().__init__(sizeAverage)
+        self.margin = real("margin", margin, 1.0)
+
+    def _more(self, input: Array) -> tuple[Any, ...]:
+        return (real("margin", self.margin),)
+
+
+class MarginCriterion(WithMargin):
+    """The mean of max(0, margin - target * x), or without `sizeAverage` the sum. Each target is 1 or -1."""
+
+    @staticmethod
+    def _loss(x: Any, target: Any, margin: Any) -> Any:
+        return np.maximum(margin - target * x, 0)
+
+    @staticmethod
+    def _slope(factor: Any, x: Any, target: Any, margin: Any) -> Any:
+        return np.where(target * x < margin, -factor * target, 0)
+
+
+class HingeEmbeddingCriterion(WithMargin):
+    """The mean of x where the target is 1 and max(0, margin - x) where it is -1, or without `sizeAverage` the sum."""
+
+    @staticmethod
+    def _loss(x: Any, target: Any, margin: Any) -> Any:
+        return np.where(target == 1, x, np.maximum(margin - x, 0))
+
+    @staticmethod
+    def _slope(factor: Any, x: Any, target: Any, margin: Any) -> Any:
+        return np.where(target == 1, factor, np.where(x > margin, 0, -factor))

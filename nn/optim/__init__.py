@@ -3,7 +3,22 @@
 `feval(x)` returns the loss and its gradient. With no `state`, the state lives in `config`.
 """
 
-from nn.optim.methods import adam, sgd
+from nn.optim.check import checkgrad
+from nn.optim.confusion import ConfusionMatrix
+from nn.optim.logger import Logger
+from nn.optim.methods import adadelta, adagrad, adam, rmsprop, sgd
+from nn.optim.quasi_newton import lbfgs
 from nn.optim.scaler import LossScaler
 
-__all__ = ["LossScaler", "adam", "sgd"]
+__all__ = [
+    "ConfusionMatrix",
+    "Logger",
+    "LossScaler",
+    "adadelta",
+    "adagrad",
+    "adam",
+    "checkgrad",
+    "lbfgs",
+    "rmsprop",
+    "sgd",
+]

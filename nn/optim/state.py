@@ -19,7 +19,7 @@ Table = dict[str, Any]
 
 def is_optimiser_dict(table: dict[Any, Any]) -> bool:
     """Whether an optimiser keeps its state in this dict, or takes arrays from it."""
-    telling = {"evalCounter", "learningRates", "weightDecays", "lossScaler"}
+    telling = {"evalCounter", "learningRates", "weightDecays", "lossScaler", "funcEval"}
     return isinstance(table, LossScaler) or table.keys() >= {"t", "m", "v"} or not telling.isdisjoint(table)
 
 
@@ -81,19 +81,19 @@ class Update:
         self.require(lambda: self.config.get(key) is array)
         return None if array is None else self.check(key, array)
 
-    def moment(self, key: str) -> Array:
-        """State of x's shape, in at least float32, which starts at zero."""
-        return self._kept(key, self.x.shape, dtypes.accumulator(self.x.dtype))
+    def moment(self, key: str, start: float = 0.0) -> Array:
+        """State of x's shape, in at least float32."""
+        return self._kept(key, self.x.shape, dtypes.accumulator(self.x.dtype), start)
 
     def counter(self, key: str) -> Array:
         """A step count, as a 0-d array on x's device."""
         return self._kept(key, (), dtypes.int64)
 
-    def _kept(self, key: str, shape: Shape, dtype: DType) -> Array:
+    def _kept(self, key: str, shape: Shape, dtype: DType, start: float = 0) -> Array:
         state, device = self.state, device_of(self.x)
         array = state.get(key)
         if array is None:
-            array = np.zeros_like(self.x, dtype, shape=shape)
+            array = np.full_like(self.x, start, dtype, shape=shape)
         elif np.shape(array) != shape:
             raise ValueError(
                 f"{self._method}: the state's {key!r} has shape {np.shape(array)}, not {shape}; "

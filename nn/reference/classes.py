@@ -4,13 +4,15 @@ import numpy as np
 from numpy import ndarray
 
 from nn.reference.elementwise import quiet, wide
+from pycudnn import dtypes
+from pycudnn.layout import Shape
 from pycudnn.ops.classes import target_expectation
 
 
 @quiet
 def log_softmax_forward(y: ndarray, x: ndarray) -> None:
     shifted = wide(x) - wide(x).max(1, keepdims=True)
-    y[...] = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+    y[...] = shifted - np.log(np.exp(shifted).sum(1, np.float64, keepdims=True)).astype(shifted.dtype)
 
 
 @quiet
@@ -19,19 +21,23 @@ def log_softmax_backward(dx: ndarray, dy: ndarray, y: ndarray) -> None:
     dx[...] = dy - np.exp(wide(y)) * dy.sum(1, keepdims=True)
 
 
+def checked_indices(values: ndarray, count: int, expectation: str) -> ndarray:
+    bad = ~((values >= 0) & (values < count) & (values == np.floor(values)))
+    if bad.any():
+        raise ValueError(f"{expectation}, got {values[bad][0]:.15g}")
+    return values.astype(np.intp)
+
+
 def _picks(
-    classes: int, targets: ndarray, weights: ndarray | None, ignored: int | None, average: bool, caller: str
-) -> tuple[tuple[ndarray, ndarray], ndarray]:
-    """The rows and columns that count, and the derivative of the loss at each."""
+    shape: Shape, targets: ndarray, weights: ndarray | None, ignored: int | None, average: bool, caller: str
+) -> tuple[tuple[ndarray, ...], ndarray]:
+    """The places of the scores that count, and the derivative of the loss at each."""
     values = targets.astype(np.float64)
     (rows,) = np.nonzero(values != ignored)
-    values = values[rows]
-    bad = ~((values >= 0) & (values < classes) & (values == np.floor(values)))
-    if bad.any():
-        raise ValueError(f"{target_expectation(caller, classes)}, got {values[bad][0]:.15g}")
-    columns = values.astype(np.intp)
+    columns = checked_indices(values[rows], shape[1], target_expectation(caller, shape[1]))
     factors = np.ones(len(rows)) if weights is None else weights[columns].astype(np.float64)
-    return (rows, columns), -factors / (factors.sum() if average and factors.sum() else 1)
+    samples, *positions = np.unravel_index(rows, (shape[0], *shape[2:]))
+    return (samples, columns, *positions), -factors / (factors.sum() if average and factors.sum() else 1)
 
 
 @quiet
@@ -44,7 +50,7 @@ def nll_forward(
     average: bool,
     caller: str,
 ) -> None:
-    places, slopes = _picks(x.shape[1], targets, weights, ignored, average, caller)
+    places, slopes = _picks(x.shape, targets, weights, ignored, average, caller)
     loss[...] = slopes @ wide(x[places])
 
 
@@ -52,6 +58,35 @@ def nll_forward(
 def nll_backward(
     dx: ndarray, targets: ndarray, weights: ndarray | None, ignored: int | None, average: bool, caller: str
 ) -> None:
-    places, slopes = _picks(dx.shape[1], targets, weights, ignored, average, caller)
+    places, slopes = _picks(dx.shape, targets, weights, ignored, average, caller)
     dx[...] = 0
     dx[places] = slopes
+
+
+def _log_probabilities(x: ndarray) -> ndarray:
+    y = np.empty(x.shape, dtypes.accumulator(x.dtype))
+    log_softmax_forward(y, x)
+    return y
+
+
+def cross_entropy_forward(
+    loss: ndarray,
+    x: ndarray,
+    targets: ndarray,
+    weights: ndarray | None,
+    ignored: int | None,
+    average: bool,
+    caller: str,
+) -> None:
+    nll_forward(loss, _log_probabilities(x), targets, weights, ignored, average, caller)
+
+
+@quiet
+def cross_entropy_backward(
+    dx: ndarray, x: ndarray, targets: ndarray, weights: ndarray | None, ignored: int | None, average: bool, caller: str
+) -> None:
+    y = _log_probabilities(x)
+    dy = np.empty_like(y)
+    nll_backward(dy, targets, weights, ignored, average, caller)
+    pulls = dy.sum(1, keepdims=True)
+    dx[...] = np.where(pulls == 0, 0, dy - np.exp(y) * pulls)

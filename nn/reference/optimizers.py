@@ -7,6 +7,7 @@ import numpy as np
 from numpy import ndarray
 
 from nn.reference.elementwise import quiet, wide
+from pycudnn.ops.optimizers import Method
 
 
 def live_settings(values: Sequence[float], read: Callable[[], Sequence[float]]) -> Sequence[float]:
@@ -72,4 +73,31 @@ def adam_step(
     square[...] = beta2 * square + (1 - beta2) * gradient * gradient
     correction = math.sqrt(1 - beta2 ** (before + 1)) / (1 - beta1 ** (before + 1))
     x[...] = wide(x) - rate / (1 + before * rate_decay) * correction * mean / (np.sqrt(square) + epsilon)
+    steps += 1
+
+
+@quiet
+def adaptive_step(
+    x: ndarray,
+    steps: ndarray,
+    square: ndarray,
+    moves: ndarray | None,
+    gradient: ndarray,
+    settings: Sequence[float],
+    method: Method,
+    divisor: ndarray | None = None,
+) -> None:
+    if _skips(divisor):
+        return
+    rate, rate_decay, weight_decay, memory, epsilon = settings
+    gradient = _unscaled(gradient, x, divisor)
+    if weight_decay:
+        gradient = gradient + weight_decay * wide(x)
+    square[...] = square + gradient**2 if method == "ADAGRAD" else memory * square + (1 - memory) * gradient**2
+    if moves is None:
+        move = gradient / (np.sqrt(square) + epsilon)
+    else:
+        move = np.sqrt(moves + epsilon) / np.sqrt(square + epsilon) * gradient
+        moves[...] = memory * moves + (1 - memory) * move * move
+    x[...] = wide(x) - rate / (1 + int(steps) * rate_decay) * move
     steps += 1

@@ -1,7 +1,6 @@
-// Scores over classes: a matrix of `rows` by `classes`. T is the type of the scores, and A of the arithmetic.
+// Log softmax of a matrix of `rows` by `classes`, with GROUP threads on each row.
+// T is the type of the scores, Y of the output, and A of the arithmetic.
 #include "common.cuh"
-
-#if defined(GROUP)  // log softmax, with GROUP threads on each row. Y is the type of the output.
 
 struct Place {
     i64 start;
@@ -34,42 +33,3 @@ KERNEL(256) log_softmax_backward(i64 rows, i64 classes, T* dx, const Y* dy, cons
     sum = sum_across<GROUP>(sum);
     if (row.live) OVER_ROW dx[at] = T(A(dy[at]) - exp(A(y[at])) * sum);
 }
-
-#else  // negative log likelihood. TARGET is the type of the targets, which may be whole floats.
-
-// The row's class, or -1 if it is to be ignored, or -2 if it is not a class.
-INLINE i64 class_of(double target, i64 classes, double ignored) {
-    if (target == ignored) return -1;
-    return target >= 0 && target < classes && target == floor(target) ? i64(target) : -2;
-}
-
-// One block. Gives the loss if there is a `loss`, and the divisor of its mean if there is a `divisor`.
-KERNEL(1024) nll_sum(i64 rows, i64 classes, A* loss, A* divisor, const T* x, const TARGET* targets,
-                     const A* weights, double ignored, i64 average, Fault* fault, i64 site) {
-    wait_for_inputs();
-    A sum = 0, total = 0;
-    for (i64 row = threadIdx.x; row < rows; row += 1024) {
-        i64 target = class_of(double(targets[row]), classes, ignored);
-        if (target == -2) report(fault, site, double(targets[row]));
-        if (target < 0) continue;
-        A weight = weights ? weights[target] : A(1);
-        total += weight;
-        if (loss) sum -= weight * A(x[row * classes + target]);
-    }
-    sum = sum_across<1024>(sum), total = sum_across<1024>(total);
-    if (threadIdx.x) return;
-    if (!average || total == 0) total = 1;
-    if (loss) *loss = sum / total;
-    if (divisor) *divisor = total;
-}
-
-KERNEL(256) nll_gradient(i64 rows, i64 classes, T* dx, const A* divisor, const TARGET* targets, const A* weights,
-                         double ignored) {
-    wait_for_inputs();
-    i64 at = i64(blockIdx.x) * 256 + threadIdx.x, row = at / classes;
-    if (row >= rows) return;
-    i64 target = class_of(double(targets[row]), classes, ignored);
-    dx[at] = T(target == at - row * classes ? -(weights ? weights[target] : A(1)) / *divisor : A(0));
-}
-
-#endif

@@ -80,3 +80,41 @@ KERNEL(256) adam(i64 count, u32* ticket, T* x, i64* steps, A* mean, A* square, c
     }
     count_step(steps, before, ticket);
 }
+
+#ifdef METHOD
+
+enum Method { ADAGRAD, RMSPROP, ADADELTA };
+
+struct Adaptive {
+    double rate, rate_decay, weight_decay, memory, epsilon;
+};
+
+// `square` gathers the squares of the gradient, and in Adadelta `moves` those of the steps.
+KERNEL(256) adaptive(i64 count, u32* ticket, T* x, i64* steps, A* square, A* moves, const T* gradient,
+                     const Adaptive* settings, const float* divisor) {
+    wait_for_inputs();
+    A unscale = unscaling(divisor);
+    if (unscale != unscale) return;
+    Adaptive s = *settings;
+    i64 before = *steps;
+    A rate = s.rate / (1 + before * s.rate_decay), memory = s.memory, rest = 1 - s.memory, epsilon = s.epsilon;
+    OVER_PARAMETERS {
+        A xs[WIDTH], gs[WIDTH], vs[WIDTH], ms[WIDTH];
+        load(xs, x + at), load(gs, gradient + at), load(vs, square + at);
+        if (METHOD == ADADELTA) load(ms, moves + at);
+        UNROLLED (int i = 0; i < WIDTH; ++i) {
+            gs[i] *= unscale;
+            if (s.weight_decay != 0) gs[i] += A(s.weight_decay) * xs[i];
+            vs[i] = METHOD == ADAGRAD ? vs[i] + gs[i] * gs[i] : memory * vs[i] + rest * gs[i] * gs[i];
+            A move = METHOD == ADADELTA ? sqrt(ms[i] + epsilon) / sqrt(vs[i] + epsilon) * gs[i]
+                                        : gs[i] / (sqrt(vs[i]) + epsilon);
+            if (METHOD == ADADELTA) ms[i] = memory * ms[i] + rest * move * move;
+            xs[i] -= rate * move;
+        }
+        if (METHOD == ADADELTA) store(moves + at, ms);
+        store(square + at, vs), store(x + at, xs);
+    }
+    count_step(steps, before, ticket);
+}
+
+#endif

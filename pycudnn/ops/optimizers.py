@@ -5,6 +5,7 @@ A `divisor` is a 0-d float32 array that the gradient is divided by. If it is NaN
 
 import struct
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from pycudnn import dtypes
 from pycudnn.array import DeviceArray
@@ -13,6 +14,8 @@ from pycudnn.ops.source import kernel, vector_width
 from pycudnn.ops.staging import readable, writable
 from pycudnn.runtime.queue import thread
 from pycudnn.runtime.stream import current_stream
+
+Method = Literal["ADAGRAD", "RMSPROP", "ADADELTA"]
 
 
 def live_settings(values: Sequence[float], read: Callable[[], Sequence[float]]) -> DeviceArray:
@@ -73,9 +76,31 @@ def adam_step(
     _launch(call, "adam", x, steps, *moments, readable(call, gradient, x.dtype), settings, divisor)
 
 
-def _launch(call: Call, name: str, x: DeviceArray, *arguments: Argument) -> None:
+@operator(outputs=4)
+def adaptive_step(
+    call: Call,
+    x: DeviceArray,
+    steps: DeviceArray,
+    square: DeviceArray,
+    moves: DeviceArray | None,
+    gradient: DeviceArray,
+    settings: DeviceArray,
+    method: Method,
+    divisor: DeviceArray | None = None,
+) -> None:
+    """`settings` holds the learning rate, its decay, weight decay, the share of the averages that stays, and epsilon.
+
+    `square` gathers the squares of the gradient. Only Adadelta has `moves`, for those of the steps.
+    """
+    for array in square, moves, gradient:
+        expect_shape("an operand", array, x.shape)
+    moments = [writable(call, array, dtypes.accumulator(x.dtype), keep=True) for array in (square, moves)]
+    _launch(call, "adaptive", x, steps, *moments, readable(call, gradient, x.dtype), settings, divisor, METHOD=method)
+
+
+def _launch(call: Call, name: str, x: DeviceArray, *arguments: Argument, **macros: str) -> None:
     arithmetic = dtypes.accumulator(x.dtype)
     width = vector_width(x.size, arithmetic)
     blocks = max(1, min(ceil_div(x.size, 256 * width), 4 * call.multiprocessors))
-    source = kernel("optimizers.cu", name, T=x.dtype, A=arithmetic, WIDTH=width)
+    source = kernel("optimizers.cu", name, T=x.dtype, A=arithmetic, WIDTH=width, **macros)
     call.launch(source, blocks, 256, x.size, call.tickets, writable(call, x, keep=True), *arguments)

@@ -1,0 +1,111 @@
+// The negative log likelihood of `rows` sets of scores, which with SOFTMAX are raw and otherwise log-probabilities.
+//   T   the scores' type     A   the arithmetic's     TARGET   the targets'
+//   GROUP   the threads on a row     WIDTH   the classes that a thread moves at once
+//   PLANAR   whether the scores are (images, classes, positions), with a row at each position, or (rows, classes)
+#include "index.cuh"
+
+constexpr int ROWS = 256 / GROUP, AHEAD = 4;
+
+struct Sizes {
+    i64 rows, classes, positions;
+};
+
+struct Row {
+    i64 number, start, step;
+    bool live;  // threads beyond the last row repeat it, since all must take part in the sums
+
+    INLINE Row(const Sizes& s, i64 first) {
+        number = first + threadIdx.x / GROUP, live = number < s.rows, number = min(number, s.rows - 1);
+        step = PLANAR ? s.positions : 1;
+        start = PLANAR ? number / step * s.classes * step + number % step : number * s.classes;
+    }
+};
+
+struct Softmax {
+    A largest, sum;  // of the scores, and of exp(score - largest)
+
+    // One pass: the sum is rescaled whenever the largest score grows.
+    INLINE Softmax(const Sizes& s, const Row& row, const T* x) {
+        A own = sizeof(A) == 8 ? A(-1.7976931348623157e308) : A(-3.402823466e38f), part = 0;
+        for (i64 first = threadIdx.x % GROUP * WIDTH; first < s.classes; first += AHEAD * GROUP * WIDTH) {
+            A scores[AHEAD][WIDTH], before = own;
+            UNROLLED (int k = 0; k < AHEAD; ++k) {
+                i64 column = first + k * GROUP * WIDTH;
+                UNROLLED (int i = 0; i < WIDTH; ++i) scores[k][i] = -INFINITE;
+                if (column < s.classes) load(scores[k], x + row.start + column * row.step);
+            }
+            UNROLLED (int k = 0; k < AHEAD; ++k) UNROLLED (int i = 0; i < WIDTH; ++i) own = maximum(own, scores[k][i]);
+            part *= exp(before - own);
+            UNROLLED (int k = 0; k < AHEAD; ++k) UNROLLED (int i = 0; i < WIDTH; ++i) part += exp(scores[k][i] - own);
+        }
+        largest = across<GROUP>(own, [](A a, A b) { return maximum(a, b); });
+        sum = sum_across<GROUP>(part * exp(own - largest));
+    }
+};
+
+// Gives the loss if there is a `loss`, and the divisor of its mean if there is a `divisor`.
+KERNEL(256) nll_sum(Sizes s, A* loss, A* divisor, const T* x, const TARGET* targets, const A* weights, double ignored,
+                    i64 average, double* partials, u32* ticket, Fault* fault, i64 site) {
+    wait_for_inputs();
+    double sum = 0, total = 0;
+    for (i64 first = i64(blockIdx.x) * ROWS; first < s.rows; first += i64(gridDim.x) * ROWS) {
+        Row row(s, first);
+        double given = double(targets[row.number]);
+        A largest = 0, logarithm = 0;
+        if (SOFTMAX) {
+            Softmax softmax(s, row, x);
+            largest = softmax.largest, logarithm = log(softmax.sum);
+        }
+        if (row.live && threadIdx.x % GROUP == 0) {
+            i64 target = index_of(given, s.classes, ignored);
+            if (target == INVALID) report(fault, site, given);
+            if (target >= 0) {
+                A weight = weights ? weights[target] : A(1);
+                total += weight;
+                if (loss) sum += weight * (largest - A(x[row.start + target * row.step]) + logarithm);
+            }
+        }
+    }
+    sum = sum_across<256>(sum), total = sum_across<256>(total);
+    if (gridDim.x > 1) {
+        if (threadIdx.x == 0) partials[2 * blockIdx.x] = sum, partials[2 * blockIdx.x + 1] = total;
+        if (!is_last(ticket, gridDim.x)) return;
+        sum = total = 0;
+        for (int block = threadIdx.x; block < gridDim.x; block += 256)
+            sum += partials[2 * block], total += partials[2 * block + 1];
+        sum = sum_across<256>(sum), total = sum_across<256>(total);
+    }
+    if (threadIdx.x) return;
+    if (!average || total == 0) total = 1;
+    if (loss) *loss = sum / total;
+    if (divisor) *divisor = total;
+}
+
+// x is read only with SOFTMAX.
+KERNEL(256) nll_slopes(Sizes s, T* dx, const A* divisor, const T* x, const TARGET* targets, const A* weights,
+                       double ignored) {
+    wait_for_inputs();
+    Row row(s, i64(blockIdx.x) * ROWS);
+    i64 target = index_of(double(targets[row.number]), s.classes, ignored);
+    A factor = target < 0 ? A(0) : (weights ? weights[target] : A(1)) / *divisor, largest = 0, share = 0;
+    if (SOFTMAX) {
+        Softmax softmax(s, row, x);
+        largest = softmax.largest, share = 1 / softmax.sum;
+    }
+    if (!row.live) return;
+    for (i64 first = threadIdx.x % GROUP * WIDTH; first < s.classes; first += AHEAD * GROUP * WIDTH) {
+        A values[AHEAD][WIDTH] = {};
+        UNROLLED (int k = 0; k < AHEAD; ++k) {
+            i64 column = first + k * GROUP * WIDTH;
+            if (SOFTMAX && column < s.classes) load(values[k], x + row.start + column * row.step);
+        }
+        UNROLLED (int k = 0; k < AHEAD; ++k) {
+            i64 column = first + k * GROUP * WIDTH;
+            UNROLLED (int i = 0; i < WIDTH; ++i) {
+                A probability = SOFTMAX ? exp(values[k][i] - largest) * share : A(0);
+                values[k][i] = target < 0 ? A(0) : factor * (probability - A(column + i == target));
+            }
+            if (column < s.classes) store(dx + row.start + column * row.step, values[k]);
+        }
+    }
+}
