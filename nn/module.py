@@ -10,6 +10,7 @@ from nn.fields import Stored, orphans
 from nn.flat import Flat, flatten, unique_pairs
 from nn.graph.node import Node
 from nn.moving import sharers
+from nn.protection import protect_outputs
 from nn.watch import Use, note
 from pycudnn import dtypes
 from pycudnn.layout import Shape
@@ -57,6 +58,8 @@ class Module(Component):
         output = self.updateOutput(input)
         if output is not None:
             self.output = output
+        if not type(self).__module__.startswith("nn."):
+            protect_outputs(self.output)  # there is no telling whether a user's backward pass reads it
         return self.output
 
     def backward(self, input: Tree, gradOutput: Tree, scale: Number | None = 1.0) -> Tree:

@@ -12,16 +12,6 @@ from helpers import DATA, close
 TORCH7, OPERATORS = DATA / "torch7", DATA / "operators"
 
 
-class ELU(nn.Module):
-    """Some recorded containers hold layers that nn lacks. They are written here as a user would."""
-
-    def updateOutput(self, input):
-        return np.where(input > 0, input, np.expm1(input))
-
-    def updateGradInput(self, input, gradOutput):
-        return np.where(input > 0, gradOutput, gradOutput * (self.output + 1))
-
-
 #: The arguments that are indices, which are one less here than in Lua.
 INDICES = {
     **dict.fromkeys(["Concat", "DepthConcat", "JoinTable", "SplitTable", "SelectTable", "NarrowTable"], (0,)),
@@ -46,8 +36,7 @@ def cases(kind):
     if kind == "optim":
         chosen = [case for case in everything if hasattr(nn.optim, case["method"])]
     else:
-        chosen = [case for case in everything if all(hasattr(nn, name) for name in classes_in(case) - {"ELU"})]
-        chosen = [case for case in chosen if hasattr(nn, case["class"][3:])]
+        chosen = [case for case in everything if all(hasattr(nn, name) for name in classes_in(case))]
     return pytest.mark.parametrize("case", chosen, ids=lambda case: case["name"])
 
 
@@ -66,7 +55,7 @@ def build(value, arrays, named=None):
         return {"tensor": arrays.get, "storage": tuple, "number": float, "ref": named.get, "table": dict}[kind](content)
     name, args = value["class"].removeprefix("nn."), [build(arg, arrays, named) for arg in value.get("args", [])]
     args = [from_lua(arg) if place in INDICES.get(name, ()) else arg for place, arg in enumerate(args)]
-    made = named[value.get("id")] = (getattr(nn, name, None) or globals()[name])(*args)
+    made = named[value.get("id")] = getattr(nn, name)(*args)
     for method, *args in value.get("calls", []):
         getattr(made, method)(*(build(arg, arrays, named) for arg in args))
     for field, setting in (value.get("fields") or {}).items():

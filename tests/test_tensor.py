@@ -179,3 +179,17 @@ def test_copies_between_layouts(shape, source, dtype, rng):
     turned[...] = pycudnn.asarray(values.repeat(2, 0))[::2]
     close(turned.transpose(0, 2, 3, 1), values.transpose(0, 2, 3, 1))
     close(turned, values)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(("shape", "axis"), [((3, 40000), 1), ((3000, 16), 0), ((5, 24, 8), 1), ((300, 40), 1)])
+def test_reductions_that_read_several_elements_at_once(shape, axis, dtype, rng):
+    """Long ones are shared between blocks. Ties abound, and the second view of each is misaligned."""
+    wide = rng.integers(-3, 4, (*shape[:-1], shape[-1] + 8)).astype(dtype)
+    t = pycudnn.asarray(wide)
+    for key in np.s_[..., :-8], np.s_[..., 1:-7]:
+        np.testing.assert_array_equal(np.asarray(t[key].sum(axis, np.float32)), wide[key].sum(axis, np.float32))
+    np.testing.assert_array_equal(np.asarray(t.argmax(axis)), wide.argmax(axis))
+    t[2, 5], wide[2, 5] = np.nan, np.nan
+    np.testing.assert_array_equal(np.asarray(t.argmax(axis)), wide.argmax(axis))

@@ -3,9 +3,9 @@
 from nn.arrays import Array, Tree, describe
 from nn.containers.container import Composite, Pass, skipped
 from nn.layers.axes import signed
-from nn.layers.inplace import protect_all
 from nn.layers.joining import Joint
 from nn.layers.trees import sum_gradients
+from nn.protection import protect_all
 
 
 class Branching(Composite):

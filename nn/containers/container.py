@@ -10,6 +10,7 @@ from nn.arguments import whole
 from nn.arrays import Tree, describe
 from nn.component import EMPTY
 from nn.module import Module, Number
+from nn.protection import shared
 from nn.watch import Use, note
 
 #: Runs one of a child's backward passes: (child, input, gradOutput) -> gradInput.
@@ -97,6 +98,8 @@ class Composite(Container):
             self.output = self._forward(input)
         finally:
             _nesting.checked = checked
+            if not checked:
+                shared.owners.clear()
         return self.output
 
     def updateGradInput(self, input: Tree, gradOutput: Tree) -> Tree:

@@ -7,11 +7,11 @@ from nn.arrays import Array, Tree
 from nn.containers.container import Composite, Pass, skipped
 from nn.containers.twins import twin
 from nn.layers.axes import axis_of, expect_array, select, signed
-from nn.layers.inplace import protect_repeats
 from nn.layers.joining import Joint, stack_gradients
 from nn.layers.routing import Run
 from nn.layers.trees import expect_list
 from nn.module import Module
+from nn.protection import protect_repeats
 
 
 class SideBySide(Composite):

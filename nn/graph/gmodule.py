@@ -9,10 +9,10 @@ from nn.arrays import Tree, describe
 from nn.containers.container import Composite, Pass, skipped
 from nn.graph.node import Node
 from nn.graph.wiring import Step, flatten, nodes_of
-from nn.layers.inplace import protect_all, protect_repeats
 from nn.layers.routing import Run
 from nn.layers.trees import expect_list, is_list, sum_gradients, without_gained_axis, zero_gradient
 from nn.module import Module
+from nn.protection import protect_all, protect_repeats
 
 #: Attributes that follow from `wiring`.
 _DERIVED = ("forwardnodes", "_branching")

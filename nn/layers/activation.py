@@ -39,10 +39,14 @@ class Pointwise(InPlace):
             return None
         self._accept(input)
         self._accept_gradient(gradOutput, input.shape)
-        known = self._saved("output", input.shape) if self._from_output else input
+        known = self._last_output(input) if self._from_output else input
         self.gradInput = self._gradient_for(input, gradOutput)
         operators(input).pointwise(self.gradInput, self._slope, gradOutput, known, *self._constants())
         return self.gradInput
+
+    def _last_output(self, input: Array) -> Array:
+        in_place = self._overwrites() and self.output.shape == input.shape
+        return self.output if in_place else self._saved("output", input.shape)
 
 
 class ReLU(Pointwise):

@@ -64,6 +64,11 @@ def expect_array(module: Module, input: Tree) -> None:
         raise module._error(f"expected an array, got {describe(input)}", TypeError)
 
 
+def expect_image(module: Module, input: Array) -> None:
+    if input.ndim not in (3, 4):
+        raise module._error(f"expected an input of shape (N, C, H, W) or (C, H, W), got {input.shape}")
+
+
 def expect_like(module: Module, gradOutput: Tree, shape: Shape) -> None:
     if not isinstance(gradOutput, ARRAY_TYPES) or gradOutput.shape != shape:
         raise module._error(f"expected a gradOutput of shape {shape}, like the output; got {describe(gradOutput)}")

@@ -6,6 +6,7 @@ from nn.arguments import whole
 from nn.arrays import Array
 from nn.layers.axes import (
     axis_of,
+    expect_image,
     expect_like,
     extended_real,
     leading_axes,
@@ -199,7 +200,7 @@ class Framing(Copying):
         raise NotImplementedError
 
     def _shape(self, input: Array) -> Shape:
-        _expect_image(self, input)
+        expect_image(self, input)
         left, right, top, bottom = self._margins()
         *others, height, width = input.shape
         if min(height + top + bottom, width + left + right) < 1:
@@ -213,11 +214,6 @@ class Framing(Copying):
             length = max(min(input.shape[axis] - source, output.shape[axis] - target), 0)
             input, output = narrow(input, axis, source, length), narrow(output, axis, target, length)
         return [(input, output)]
-
-
-def _expect_image(module: Module, input: Array) -> None:
-    if input.ndim not in (3, 4):
-        raise module._error(f"expected an input of shape (N, C, H, W) or (C, H, W), got {input.shape}")
 
 
 class SpatialZeroPadding(Framing):
@@ -264,7 +260,7 @@ class PixelShuffle(Copying):
         self.upscaleFactor = whole("upscaleFactor", upscaleFactor)
 
     def _shape(self, input: Array) -> Shape:
-        _expect_image(self, input)
+        expect_image(self, input)
         (*batch, channels, height, width), r = input.shape, self.upscaleFactor
         if channels % r**2:
             raise self._error(f"expected a multiple of {r**2} channels, got shape {input.shape}")

@@ -1,4 +1,4 @@
-"""Dropout."""
+"""Dropout, of elements and of whole planes."""
 
 from typing import Any, Self
 
@@ -6,8 +6,10 @@ import numpy as np
 
 from nn.arguments import flag, real
 from nn.arrays import Array, operators
+from nn.layers.axes import expect_image
 from nn.layers.inplace import InPlace
 from pycudnn import dtypes
+from pycudnn.layout import Shape
 
 
 def _masked(x: Any, keep: Any, factor: Any) -> Any:
@@ -43,18 +45,22 @@ class Dropout(InPlace):
     def _drops(self) -> bool:
         return self._probability(self.p) > 0 and (self.train or self.stochasticInference)
 
+    def _mask_shape(self, input: Array) -> Shape:
+        return input.shape
+
     def _apply(self, out: Array, x: Array) -> Array:
         if self._drops():
             factor = 1.0 if self.v1 else 1 / (1 - self.p)
-            operators(x).pointwise(out, _masked, x, self._saved("mask", x.shape), factor)
+            operators(x).pointwise(out, _masked, x, self._saved("mask", self._mask_shape(x)), factor)
         elif self.v1 or out is not x:
             operators(x).pointwise(out, np.multiply, x, 1 - self.p if self.v1 else 1.0)
         return out
 
     def updateOutput(self, input: Array) -> Array:
         self._accept(input)
+        shape = self._mask_shape(input)
         if self._drops():
-            operators(input).draw(self._buffer("mask", input.shape, dtypes.bool_), "BERNOULLI", 1 - self.p)
+            operators(input).draw(self._buffer("mask", shape, dtypes.bool_), "BERNOULLI", 1 - self.p)
         self.output = self._apply(self._output_for(input, input.dtype), input)
         return self.output
 
@@ -68,3 +74,19 @@ class Dropout(InPlace):
 
     def __repr__(self) -> str:
         return f"{self._name()}({self.p:g})"
+
+
+class SpatialDropout(Dropout):
+    """In training, zeroes each plane of (N, C, H, W) or (C, H, W) with probability p, and leaves the rest as they are.
+
+    In evaluate mode it multiplies by 1 - p, unless `stochasticInference` is set.
+    """
+
+    v1, stochasticInference = True, False
+
+    def __init__(self, p: float = 0.5, stochasticInference: bool = False) -> None:
+        super().__init__(p, True, False, stochasticInference)
+
+    def _mask_shape(self, input: Array) -> Shape:
+        expect_image(self, input)
+        return (*input.shape[:-2], 1, 1)

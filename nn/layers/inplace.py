@@ -3,33 +3,13 @@
 import weakref
 
 from nn.arguments import flag
-from nn.arrays import ARRAY_TYPES, Array, Tree, is_writable, owner
-from nn.fields import Marks
+from nn.arrays import Array, is_writable, owner
 from nn.module import Module
-from nn.moving import contents
+from nn.protection import protected, shared
 from nn.watch import Use, note
 from pycudnn.dtypes import DType
 
-#: Arrays that no later layer may overwrite: outputs that their own layer's backward pass reads, and the inputs
-#: of branches.
-protected = Marks()
-
-
-def protect_all(tree: Tree) -> None:
-    """For arrays that have several consumers."""
-    for array in contents(tree):
-        if isinstance(array, ARRAY_TYPES):
-            protected.add(array)
-
-
-def protect_repeats(tree: Tree) -> None:
-    """For arrays that each have one consumer, but may be the same array or views of one."""
-    seen = set()
-    for array in contents(tree):
-        if isinstance(array, ARRAY_TYPES):
-            if id(owner(array)) in seen:
-                protected.add(array)
-            seen.add(id(owner(array)))
+__all__ = ["InPlace", "protected"]
 
 
 class InPlace(Module):
@@ -59,7 +39,8 @@ class InPlace(Module):
 
     def _output_for(self, input: Array, dtype: DType, *others: Array) -> Array:
         possible = self._overwrites() and input.dtype == dtype and is_writable(input)
-        if possible and (self._protects(input) or input not in protected):
+        # What it overwrote last time it may again, unless a container has since given that to others too.
+        if possible and (id(owner(input)) not in shared.owners if self._protects(input) else input not in protected):
             note(self, Use.FORWARD)
             return input
         return self._buffer("output", input.shape, dtype, input, *others)

@@ -1,5 +1,5 @@
 """Operators of the layers that are array arithmetic."""
 
-from nn.reference.elementwise import matrix_product, sum_into
+from nn.reference.elementwise import extreme, matrix_product, scatter, sum_into
 
-__all__ = ["matrix_product", "sum_into"]
+__all__ = ["extreme", "matrix_product", "scatter", "sum_into"]

@@ -7,6 +7,7 @@ import numpy as np
 from pycudnn import dtypes
 from pycudnn.dtypes import DType
 from pycudnn.ops.formula import Formula
+from pycudnn.ops.scattering import index_expectation
 
 #: Infinities and NaNs pass without a warning, as they do on the GPU.
 quiet = np.errstate(all="ignore")
@@ -45,3 +46,20 @@ def sum_into(out: np.ndarray, factor: float, formula: Formula, *operands: Any) -
 @quiet
 def matrix_product(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
     out[...] = wide(a, out.dtype) @ wide(b, out.dtype)
+
+
+@quiet
+def extreme(out: np.ndarray, positions: np.ndarray, reduction: str, axis: int, formula: Formula, x: np.ndarray) -> None:
+    values = _evaluate(out, formula, (x,))
+    positions[...] = (np.argmax if reduction == "MAX" else np.argmin)(values, axis, keepdims=True)
+    out[...] = np.take_along_axis(values, positions, axis)
+
+
+@quiet
+def scatter(out: np.ndarray, axis: int, positions: np.ndarray, values: Any, caller: str) -> None:
+    indices = wide(positions).astype(np.int64)
+    wrong = positions[(indices != wide(positions)) | (indices < 0) | (indices >= out.shape[axis])]
+    if wrong.size:
+        raise ValueError(f"{index_expectation(caller, out.shape[axis])}, got {float(wrong[0]):.15g}")
+    out[...] = 0
+    np.put_along_axis(out, indices, values, axis)

@@ -2,14 +2,6 @@
 // OUTPUT is the output's type. Its elements are adjacent along that axis unless WIDTH is 1.
 #include "walk.cuh"
 
-enum Kind { REPEATED, ADJACENT, SCATTERED };
-
-template <int KIND, class E>
-INLINE void gather(A (&to)[WIDTH], const E* from, I step) {
-    if constexpr (KIND == ADJACENT) load(to, from);
-    else UNROLLED (int i = 0; i < WIDTH; ++i) to[i] = A(from[KIND == REPEATED ? 0 : i * step]);
-}
-
 KERNEL(256) pointwise(i64 count, Axes<RANK> axes, Scalars scalars, OUTPUT* output INPUTS(PARAMETER)) {
     wait_for_inputs();
     I index = (I(blockIdx.x) * 256 + I(threadIdx.x)) * WIDTH;

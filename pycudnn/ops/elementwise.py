@@ -9,7 +9,7 @@ from pycudnn.dtypes import DType
 from pycudnn.ops.call import Call, ceil_div, operator
 from pycudnn.ops.formula import Formula, identity
 from pycudnn.ops.source import index_type, kernel, vector_width
-from pycudnn.ops.walk import Operand, float_arithmetic, formula_macros, pack_axes, pack_scalars
+from pycudnn.ops.walk import Operand, access_kind, float_arithmetic, formula_macros, pack_axes, pack_scalars
 
 _THREADS = 256
 #: From this length on, a vector of odd length is worth a second launch for its last few elements.
@@ -74,14 +74,10 @@ def add_pointwise(
             add_pointwise(call, part, formula, arithmetic, inputs)
         return
 
-    def kind(array: DeviceArray, own: layout.Shape, width: int) -> str:
-        aligned = array._address % (width * array.dtype.itemsize) == 0 and not any(s % width for s in own[1:])
-        return "REPEATED" if own[0] == 0 else "ADJACENT" if own[0] == 1 and aligned else "SCATTERED"
-
     width = vector_width(sizes[0], *(array.dtype for array in arrays))
-    while width > 1 and kind(out, steps[0], width) != "ADJACENT":
+    while width > 1 and access_kind(out, steps[0], width) != "ADJACENT":
         width //= 2
-    kinds = [kind(array, own, width) for array, own in zip(arrays[1:], steps[1:])]
+    kinds = [access_kind(array, own, width) for array, own in zip(arrays[1:], steps[1:])]
     macros = formula_macros(formula, arithmetic, operands, kinds)
     macros.update(I=index_type(*arrays), OUTPUT=out.dtype, RANK=len(sizes), WIDTH=width)
     count = math.prod(sizes)

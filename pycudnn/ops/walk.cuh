@@ -29,11 +29,27 @@ INLINE void locate(const Axes<AXES>& axes, I index, I (&offset)[OPERANDS]) {
     }
 }
 
+// How an input's elements lie along the innermost axis.
+enum Kind { REPEATED, ADJACENT, SCATTERED };
+
+template <int KIND, int N, class E>
+INLINE void gather(A (&to)[N], const E* from, I step) {
+    if constexpr (KIND == ADJACENT) load(to, from);
+    else UNROLLED (int i = 0; i < N; ++i) to[i] = A(from[KIND == REPEATED ? 0 : i * step]);
+}
+
 #define PARAMETER(number, type, kind) , const type* input##number
 
 template <class V> INLINE V sign(V x) { return x > V(0) ? V(1) : x < V(0) ? V(-1) : x; }
 template <class V> INLINE V absolute(V x) { return x < V(0) ? -x : x + V(0); }
-INLINE float power(float x, float y) { return y == 2 ? x * x : powf(x, y); }
+// The general power takes longer than the memory traffic, so the common exponents go round it.
+INLINE float power(float x, float y) {
+    if (y == 2) return x * x;
+    if (y == 0 || y == 1 || y == 3) return y == 0 ? 1 : y == 1 ? x : x * x * x;
+    if (y == -1) return 1 / x;
+    if ((y == 0.5f || y == -0.5f) && x > 0) return y > 0 ? sqrt(x) : 1 / sqrt(x);
+    return powf(x, y);
+}
 INLINE double power(double x, double y) { return y == 2 ? x * x : pow(x, y); }
 template <class V> INLINE V power(V x, V y) {
     V result = 1;

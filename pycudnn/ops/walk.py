@@ -22,6 +22,12 @@ def float_arithmetic(*operands: Any) -> DType:
     return dtypes.float64 if double else dtypes.float32
 
 
+def access_kind(array: DeviceArray, steps: Shape, width: int) -> str:
+    """How `width` elements along the first of the walked axes can be read: a `Kind` of walk.cuh."""
+    aligned = array._address % (width * array.dtype.itemsize) == 0 and not any(step % width for step in steps[1:])
+    return "REPEATED" if steps[0] == 0 else "ADJACENT" if steps[0] == 1 and aligned else "SCATTERED"
+
+
 def formula_macros(
     formula: Formula, arithmetic: DType, operands: Sequence[Operand], kinds: Sequence[str]
 ) -> dict[str, Any]:
