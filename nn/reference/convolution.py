@@ -16,54 +16,58 @@ from pycudnn.tuning.find import Policy
 from pycudnn.window import Window
 
 
-def _columns(x: ndarray, window: Window, groups: int) -> ndarray:
-    """(groups, windows, taps x channels of a group)."""
-    counts, rank = window.output_size(x.shape[2:]), x.ndim - 2
-    source = padded(x, window, 0)
-    image, *pixel, channel = source.strides
-    width = x.shape[1] // groups
-    strides = [s * step for s, step in zip(window.stride, pixel)] + [
-        d * step for d, step in zip(window.dilation, pixel)
-    ]
-    view = np.lib.stride_tricks.as_strided(
-        source, (groups, len(x), *counts, *window.size, width), (width * channel, image, *strides, channel)
-    )
-    return view.reshape(groups, math.prod(view.shape[1 : rank + 2]), -1)
+def _taps_first(w: ndarray) -> bool:
+    """Whether the filter is channels-last, as in a flat parameter vector. The columns then follow, to save a copy."""
+    return w.shape[1] > 1 and abs(w.strides[1]) < abs(w.strides[-1])
 
 
-def _filters(w: ndarray, groups: int) -> ndarray:
-    """(groups, planes of a group, taps x channels of a group)."""
-    return np.moveaxis(w, 1, -1).reshape(groups, len(w) // groups, -1)
+def _filters(w: ndarray, groups: int, taps_first: bool) -> ndarray:
+    """(groups, planes of a group, channels of a group x taps)."""
+    return (np.moveaxis(w, 1, -1) if taps_first else w).reshape(groups, len(w) // groups, -1)
+
+
+def _columns(x: ndarray, window: Window, groups: int, taps_first: bool) -> ndarray:
+    """(groups, channels of a group x taps, N x windows)."""
+    source = np.moveaxis(padded(x, window, 0), -1, 1) if any(window.padding) else x
+    (image, channel, *pixel), width = source.strides, x.shape[1] // groups
+    shape = groups, width, *window.size, len(x), *window.output_size(x.shape[2:])
+    strides = width * channel, channel, *np.multiply(window.dilation, pixel), image, *np.multiply(window.stride, pixel)
+    view = np.lib.stride_tricks.as_strided(source, shape, strides, writeable=False)
+    view = np.moveaxis(view, 1, x.ndim - 1) if taps_first else view
+    return np.ascontiguousarray(view).reshape(groups, width * math.prod(window.size), -1)
 
 
 def _rows(y: ndarray, groups: int) -> ndarray:
-    """(groups, windows, planes of a group)."""
-    return np.moveaxis(y, 1, -1).reshape(-1, groups, y.shape[1] // groups).swapaxes(0, 1)
+    """(groups, planes of a group, N x windows)."""
+    return np.ascontiguousarray(y.swapaxes(0, 1)).reshape(groups, y.shape[1] // groups, -1)
 
 
 def _store(out: ndarray, result: ndarray, bias: ndarray | None) -> None:
-    out[...] = result if bias is None else result + column(bias, out)
+    if bias is not None:
+        result += column(bias, out)
+    out[...] = result
 
 
 @quiet
 def convolution_forward(
     y: ndarray, x: ndarray, w: ndarray, bias: ndarray | None, window: Window, dtype: DType, policy: Policy
 ) -> None:
-    groups = x.shape[1] // w.shape[1]
-    rows = _columns(wide(x, dtype), window, groups) @ _filters(wide(w, dtype), groups).swapaxes(1, 2)
-    _store(y, np.moveaxis(rows.swapaxes(0, 1).reshape(len(y), *y.shape[2:], -1), -1, 1), bias)
+    how = x.shape[1] // w.shape[1], _taps_first(w)
+    rows = _filters(wide(w, dtype), *how) @ _columns(wide(x, dtype), window, *how)
+    _store(y, rows.reshape(y.swapaxes(0, 1).shape).swapaxes(0, 1), bias)
 
 
 @quiet
 def convolution_backward_data(
     dx: ndarray, dy: ndarray, w: ndarray, bias: ndarray | None, window: Window, dtype: DType, policy: Policy
 ) -> None:
-    groups = dx.shape[1] // w.shape[1]
-    columns = _rows(wide(dy, dtype), groups) @ _filters(wide(w, dtype), groups)
-    by_tap = np.moveaxis(columns.reshape(groups, len(dy), *dy.shape[2:], -1, w.shape[1]), (-2, 0), (0, -2))
+    groups, taps_first, windows = dx.shape[1] // w.shape[1], _taps_first(w), (len(dy), *dy.shape[2:])
+    columns = _filters(wide(w, dtype), groups, taps_first).swapaxes(1, 2) @ _rows(wide(dy, dtype), groups)
+    inner_sizes = (-1, w.shape[1]) if taps_first else (w.shape[1], -1)
+    by_tap = np.moveaxis(columns.reshape(groups, *inner_sizes, *windows), 2 - taps_first, 0)
     sums, inner = canvas(dx.shape, window, 0, columns.dtype)
     for target, part in zip(taps(sums, window, dy.shape[2:]), by_tap):
-        target += part.reshape(target.shape)
+        target += np.moveaxis(part.reshape(-1, *windows), 0, -1)
     _store(dx, inner, bias)
 
 
@@ -71,9 +75,11 @@ def convolution_backward_data(
 def convolution_backward_filter(
     dw: ndarray, x: ndarray, dy: ndarray, scale: float, window: Window, dtype: DType, policy: Policy
 ) -> None:
-    groups = x.shape[1] // dw.shape[1]
-    filters = _rows(wide(dy, dtype), groups).swapaxes(1, 2) @ _columns(wide(x, dtype), window, groups)
-    dw[...] = wide(dw) + scale * np.moveaxis(filters.reshape(len(dw), *window.size, -1), -1, 1)
+    groups, taps_first = x.shape[1] // dw.shape[1], _taps_first(dw)
+    filters = _rows(wide(dy, dtype), groups) @ _columns(wide(x, dtype), window, groups, taps_first).swapaxes(1, 2)
+    filters *= scale
+    target = np.moveaxis(dw, 1, -1) if taps_first else dw
+    target[...] = wide(target) + filters.reshape(target.shape)
 
 
 def convolution_plan(

@@ -8,20 +8,30 @@ from numpy import ndarray
 from nn.reference.elementwise import quiet, wide
 from nn.reference.windows import canvas, padded, taps
 from pycudnn.layout import Shape
-from pycudnn.ops.pooling import check_pooling
+from pycudnn.ops.pooling import check_pooling, winner_type
 from pycudnn.window import Window
 
 
 @quiet
 def max_pool_forward(y: ndarray, winners: ndarray, x: ndarray, window: Window) -> None:
     check_pooling(x.shape, y.shape, window)
-    x, counts = wide(x), y.shape[2:]
-    best = np.full((len(y), *counts, y.shape[1]), -np.inf, x.dtype)
-    winner = np.full(best.shape, -1)
+    counts = y.shape[2:]
+    views = list(taps(padded(wide(x), window, -np.inf), window, counts))
+    if len(views) * y.size <= 4 * x.size:  # packed copies are quicker to sweep twice, if there is room for them
+        views = [view.copy("K") for view in views]
+    best = reduce(np.maximum, views)
     inside = taps(padded(np.ones((1, 1, *x.shape[2:]), bool), window, False), window, counts)
-    for tap, (values, valid) in enumerate(zip(taps(padded(x, window, -np.inf), window, counts), inside)):
-        wins = valid & ((winner < 0) | (~(values <= best) & (best == best)))
-        best, winner = np.where(wins, values, best), np.where(wins, tap, winner)
+    spoilt, padding_ties = np.isnan(best).any(), np.isneginf(best).any()
+    # The winner's number is the count of the taps that come before the first to match.
+    winner, waiting = np.zeros_like(best, winner_type(window)), np.ones_like(best, bool)
+    for values, valid in zip(views[:-1], inside):
+        misses = values != best
+        if spoilt:
+            misses &= values == values
+        if padding_ties:
+            misses |= ~valid
+        waiting &= misses
+        winner += waiting
     y[...], winners[...] = np.moveaxis(best, -1, 1), np.moveaxis(winner, -1, 1)
 
 

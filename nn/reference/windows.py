@@ -1,4 +1,7 @@
-"""Sliding a window over channels-last images, by a loop over its taps and never over pixels."""
+"""Sliding a window over images, by a loop over its taps and never over pixels.
+
+The views here have their channel axis last, but their memory is in C order as (N, C, spatial...), like the modules'.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -15,7 +18,7 @@ def canvas(shape: Shape, window: Window, fill: float, dtype: np.dtype) -> tuple[
     counts = window.output_size(shape[2:])
     reaches = [(n - 1) * s + d * (k - 1) + 1 for n, k, s, d in zip(counts, window.size, window.stride, window.dilation)]
     lengths = [max(reach, size + padding) for reach, size, padding in zip(reaches, sizes, window.padding)]
-    padded = np.full((images, *lengths, channels), fill, dtype)
+    padded = np.moveaxis(np.full((images, channels, *lengths), fill, dtype), 1, -1)
     inner = [slice(padding, padding + size) for padding, size in zip(window.padding, sizes)]
     return padded, np.moveaxis(padded[:, *inner], -1, 1)
 

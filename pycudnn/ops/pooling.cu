@@ -9,7 +9,7 @@
 // CHOSEN takes the taps that an earlier max pooling saved.
 enum Mode { MAX, CHOSEN, AVERAGE_WITH_PADDING, AVERAGE_WITHOUT_PADDING };
 
-constexpr int TAPS = KT * KH * KW;
+enum { TAPS = KT * KH * KW };
 
 struct Sizes {
     Divisor columns, rows;  // of the threads
@@ -19,7 +19,7 @@ struct Sizes {
     int depth, out_depth;
     INLINE int take_frame(I& image) const { return frames.take(image); }
 #else
-    static constexpr int depth = 1, out_depth = 1;
+    enum { depth = 1, out_depth = 1 };
     INLINE int take_frame(I&) const { return 0; }
 #endif
 };
