@@ -276,6 +276,17 @@ def test_many_more_arguments_in_numpy(name, device):
         check_family(name, seed, "float64", device)
 
 
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "batch_norm" not in name and "fractional" not in name])
+def test_one_sample_with_odd_strides_matches_its_batch(name, device):
+    rng = np.random.default_rng(1)
+    layer, shape, _ = FAMILIES[name](rng)
+    layer, x = device.move(layer), device.put(rng.standard_normal(shape), "float32")
+    dy = device.put(rng.standard_normal(layer.forward(x).shape), "float32")
+    want = passes(layer, x, dy)
+    single = [device.put(nn.numpy(array)[-1].T.copy()).T for array in (x, dy)]
+    close(passes(layer, *single)[:2], [want[0][-1], want[1][-1]], 1e-5)
+
+
 #: Sizes that select a kernel's other paths.
 LARGE = {
     "softmax-in-a-block": (nn.SoftMax, (2, 12000), lambda x: F.softmax(x, 1)),

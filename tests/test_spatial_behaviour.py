@@ -184,3 +184,9 @@ def test_convert_changes_classes_and_keeps_results(device, rng):
 
 def test_the_public_operators_have_numpy_twins():
     assert {name for name in ops.__all__ if not hasattr(reference, name)} == {"Policy", "Window"}
+
+
+def test_average_pooling_refuses_dilation(device):
+    x, y = device.put([np.zeros((1, 1, 3, 3), np.float32), np.zeros((1, 1, 1, 1), np.float32)])
+    with pytest.raises(ValueError, match="takes no dilation"):
+        (ops if device.gpu else reference).average_pool_forward(y, x, ops.Window((2, 2), (1, 1), (0, 0), (2, 2)), True)

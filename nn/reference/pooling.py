@@ -8,7 +8,7 @@ from numpy import ndarray
 from nn.reference.elementwise import quiet, wide
 from nn.reference.windows import canvas, padded, taps
 from pycudnn.layout import Shape
-from pycudnn.ops.pooling import check_pooling, winner_type
+from pycudnn.ops.pooling import check_average, check_pooling, winner_type
 from pycudnn.window import Window
 
 
@@ -54,6 +54,7 @@ def take_winners(y: ndarray, x: ndarray, winners: ndarray, window: Window) -> No
 
 def _divisors(image: Shape, window: Window, count_padding: bool) -> ndarray:
     """(windows..., 1)."""
+    check_average(window)
     lengths = []
     for size, count, k, stride, padding in zip(image, window.output_size(image), *window[:3]):
         starts, margin = np.arange(count) * stride - padding, padding if count_padding else 0

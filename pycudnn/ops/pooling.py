@@ -38,6 +38,11 @@ def check_pooling(x: Shape, y: Shape, window: Window) -> None:
         raise ValueError(f"expected a pooled array of shape {expected}, got {y}")
 
 
+def check_average(window: Window) -> None:
+    if max(window.dilation) > 1:
+        raise ValueError(f"average pooling takes no dilation, got {window.dilation}")
+
+
 @operator(outputs=2)
 def max_pool_forward(call: Call, y: DeviceArray, winners: DeviceArray, x: DeviceArray, window: Window) -> None:
     """A window's winner is its first NaN, or else its first largest value. Taps are numbered by rows."""
@@ -64,16 +69,17 @@ def take_winners(call: Call, y: DeviceArray, x: DeviceArray, winners: DeviceArra
 @operator(outputs=1)
 def average_pool_forward(call: Call, y: DeviceArray, x: DeviceArray, window: Window, count_padding: bool) -> None:
     x, y = readable(call, x), writable(call, y, x.dtype)
-    _launch(call, "pool_forward", _average(count_padding), x, y, window, y, None, x)
+    _launch(call, "pool_forward", _average(window, count_padding), x, y, window, y, None, x)
 
 
 @operator(outputs=1)
 def average_pool_backward(call: Call, dx: DeviceArray, dy: DeviceArray, window: Window, count_padding: bool) -> None:
     dy, dx = readable(call, dy, dx.dtype), writable(call, dx)
-    _launch(call, "pool_backward", _average(count_padding), dx, dy, window, dx, dy, None)
+    _launch(call, "pool_backward", _average(window, count_padding), dx, dy, window, dx, dy, None)
 
 
-def _average(count_padding: bool) -> str:
+def _average(window: Window, count_padding: bool) -> str:
+    check_average(window)
     return "AVERAGE_WITH_PADDING" if count_padding else "AVERAGE_WITHOUT_PADDING"
 
 
