@@ -60,7 +60,9 @@ def main() -> None:
     peer, image = _peer(net), torch.from_numpy(x)
     with torch.no_grad():
         np.testing.assert_allclose(net.forward(x), peer(image).numpy(), atol=1e-6)
-        ours, theirs = (min(timeit.repeat(f, number=1, repeat=20)) for f in (lambda: net.forward(x), lambda: peer(image)))
+        ours, theirs = (
+            min(timeit.repeat(f, number=1, repeat=20)) for f in (lambda: net.forward(x), lambda: peer(image))
+        )
     print(f"NumPy {ours * 1e3:.0f} ms, PyTorch {theirs * 1e3:.0f} ms on {torch.get_num_threads()} threads")
     print(f"{ours / theirs:.2f}x PyTorch's time; the target is at most 4x")
 

@@ -30,10 +30,18 @@ from nn.layers.volumetric import (
     VolumetricFullConvolution,
     VolumetricMaxPooling,
 )
+from nn.recurrent.layers import BGRU, BLSTM, GRU, LSTM, RNN, RNNReLU, RNNTanh
 
 __all__ = [
+    "BGRU",
+    "BLSTM",
+    "GRU",
+    "LSTM",
+    "RNN",
     "BatchNormalization",
     "LogSoftMax",
+    "RNNReLU",
+    "RNNTanh",
     "ReLU",
     "Sigmoid",
     "SoftMax",
