@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import nn
+import pycudnn
+from conftest import Device
 from helpers import TOLERANCE, close, passes, sequential
 
 torch = pytest.importorskip("torch")
@@ -11,6 +13,12 @@ F = torch.nn.functional
 
 #: Each gives a layer, an input's shape, and the same function in PyTorch, of the input and the parameters.
 FAMILIES = {}
+
+
+@pytest.fixture(autouse=True)
+def untimed():
+    with pycudnn.configure(benchmark=False):
+        yield
 
 
 def family(function):
@@ -271,9 +279,9 @@ def test_each_family_matches_pytorch(name, seed, dtype, device):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_many_more_arguments_in_numpy(name, device):
-    for seed in range(4, 5 if device.gpu else 30):
-        check_family(name, seed, "float64", device)
+def test_many_more_arguments_in_numpy(name):
+    for seed in range(4, 30):
+        check_family(name, seed, "float64", Device(gpu=False))
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if "batch_norm" not in name and "fractional" not in name])
