@@ -182,6 +182,16 @@ def test_convert_changes_classes_and_keeps_results(device, rng):
         cudnn.convert(net, "cudnn")
 
 
+def test_every_class_of_cudnn_torch_is_there():
+    paired = "Convolution DilatedConvolution FullConvolution MaxPooling AveragePooling CrossEntropyCriterion"
+    names = {kind + name for kind in ("Spatial", "Volumetric") for name in paired.split()}
+    tripled = "SoftMax", "LogSoftMax", "BatchNormalization"
+    names |= {kind + name for kind in ("", "Spatial", "Volumetric") for name in tripled}
+    names |= {"TemporalConvolution", "SpatialCrossMapLRN", "SpatialDivisiveNormalization", "convert"}
+    names |= {"ReLU", "ClippedReLU", "Tanh", "Sigmoid", "RNN", "RNNReLU", "RNNTanh", "LSTM", "GRU", "BLSTM", "BGRU"}
+    assert set(cudnn.__all__) == names and all(callable(getattr(cudnn, name)) for name in names)
+
+
 def test_the_public_operators_have_numpy_twins():
     assert {name for name in ops.__all__ if not hasattr(reference, name)} == {"Policy", "Window"}
 

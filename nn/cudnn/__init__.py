@@ -1,5 +1,6 @@
 """The classes of cudnn.torch. Each is nn's own, or a thin subclass where the two differ, and runs on both devices."""
 
+from nn.criteria.classification import SpatialCrossEntropyCriterion, VolumetricCrossEntropyCriterion
 from nn.cudnn.conversion import convert
 from nn.cudnn.layers import (
     BatchNormalization,
@@ -23,6 +24,7 @@ from nn.cudnn.layers import (
 from nn.layers.activation import ReLU
 from nn.layers.convolution import SpatialFullConvolution
 from nn.layers.pooling import SpatialMaxPooling
+from nn.layers.rectifiers import ClippedReLU
 from nn.layers.volumetric import (
     VolumetricAveragePooling,
     VolumetricConvolution,
@@ -39,6 +41,7 @@ __all__ = [
     "LSTM",
     "RNN",
     "BatchNormalization",
+    "ClippedReLU",
     "LogSoftMax",
     "RNNReLU",
     "RNNTanh",
@@ -48,6 +51,7 @@ __all__ = [
     "SpatialAveragePooling",
     "SpatialBatchNormalization",
     "SpatialConvolution",
+    "SpatialCrossEntropyCriterion",
     "SpatialCrossMapLRN",
     "SpatialDilatedConvolution",
     "SpatialDivisiveNormalization",
@@ -60,6 +64,7 @@ __all__ = [
     "VolumetricAveragePooling",
     "VolumetricBatchNormalization",
     "VolumetricConvolution",
+    "VolumetricCrossEntropyCriterion",
     "VolumetricDilatedConvolution",
     "VolumetricFullConvolution",
     "VolumetricLogSoftMax",
