@@ -1,0 +1,84 @@
+"""Train pix2pix to paint pictures from their edges, then try it on pictures that it has not seen.
+
+On a GPU the U-Net is 64x64, in bfloat16 and as a CUDA graph. Without one it is a smaller net in NumPy.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import nn
+import pycudnn
+from command import launch, new_parser, positive
+from dcgan import Plan, batches, train
+from drawing import save_grid, save_plot
+from image_data import FASHION_MNIST, load_images
+from pix2pix_model import Trainer, discriminator, unet
+
+GPU_PLAN = Plan(size=64, width=64, batch=32, steps=3000)
+CPU_PLAN = Plan(size=32, width=16, batch=8, steps=3000)
+
+
+def pair(pixels: Any) -> tuple[Any, Any]:
+    """From bytes (N, C, H, W), on either device, drawings of their edges and the pictures, both from -1 to 1."""
+    pictures = pixels.astype(np.float32) / 127.5 - 1
+    grey = pictures.mean(1, keepdims=True)
+    here, right, below = grey[..., :-1, :-1], grey[..., :-1, 1:], grey[..., 1:, :-1]
+    drawings = np.full_like(grey, -1)
+    drawings[..., :-1, :-1] = np.where(abs(right - here) + abs(below - here) > 12 / grey.shape[-1], 1, -1)
+    return drawings, pictures
+
+
+def run(options: argparse.Namespace, gpu: bool) -> None:
+    plan = GPU_PLAN if gpu else CPU_PLAN
+    images = load_images(options.data, plan.size)
+    if len(images) < 4:
+        raise ValueError(f"{options.data} has {len(images)} pictures; training and testing need at least 4")
+    held = min(max(len(images) // 10, 2), 64)
+    images, unseen, channels = images[:-held], images[-held:], images.shape[1]
+    print(f"Data: {len(images)} images to train on and {held} to test, {channels}x{plan.size}x{plan.size}")
+
+    nn.manualSeed(options.seed)
+    netG, netD = unet(plan.size, 1, channels, plan.width), discriminator(1, channels, plan.width)
+    criteria = nn.BCECriterion(), nn.AbsCriterion()
+    if gpu:
+        for part in netG, netD, *criteria:
+            part.cuda().autocast("bfloat16")
+    put: Callable[[np.ndarray], Any] = pycudnn.asarray if gpu else np.asarray
+    trainer = Trainer(netG, netD, *criteria)
+
+    @nn.capture
+    def step(pixels: Any) -> tuple[Any, Any]:
+        return trainer.step(*pair(pixels))
+
+    steps = options.steps or (sys.maxsize if options.seconds else plan.steps)
+    seconds = options.seconds or (float("inf") if options.steps else 60)
+    losses = train(step, map(put, batches(images, plan.batch, options.seed)), steps, seconds)
+
+    # As in pix2pix, the net is tested in training mode.
+    drawings, truth = pair(unseen)
+    painted = nn.numpy(netG.forward(put(drawings))).astype(np.float32)
+    error, guess = (abs(pictures - truth).mean() for pictures in (painted, images.mean(0) / 127.5 - 1))
+    print(f"Mean error on unseen pictures: {error:.3f}, against {guess:.3f} for the average picture")
+    rows = [np.broadcast_to(row, truth.shape)[:12] for row in (drawings, painted, truth)]
+    save_grid(np.concatenate(rows), len(rows[0]), options.out / "painted.png")
+    save_plot({"generator": losses[:, 1], "discriminator": losses[:, 0]}, "pix2pix losses", options.out / "loss.png")
+    print(f"Wrote {options.out / 'painted.png'} and {options.out / 'loss.png'}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = new_parser(__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, default=FASHION_MNIST, help="a folder of pictures or an IDX file (default: Fashion-MNIST)")
+    add("--steps", type=positive, help="stop after this many steps (default: 3000, or a minute if that is sooner)")
+    add("--seconds", type=positive, help="stop after this long")
+    add("--seed", type=int, default=1)
+    launch(run, parser, arguments)
+
+
+if __name__ == "__main__":
+    main()
