@@ -1,6 +1,7 @@
 """Results recorded from Torch7 and from the operators' original programs."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -23,21 +24,21 @@ INDICES = {
 }
 
 
-def classes_in(value):
-    if isinstance(value, list):
-        return {name for item in value for name in classes_in(item)}
-    if not isinstance(value, dict) or "class" not in value:
-        return set()
-    return {value["class"].removeprefix("nn.")} | classes_in([value.get("args"), value.get("calls")])
+def recorded(kind):
+    return json.loads((TORCH7 / f"{kind}.json").read_text())
 
 
 def cases(kind):
-    everything = json.loads((TORCH7 / f"{kind}.json").read_text())
-    if kind == "optim":
-        chosen = [case for case in everything if hasattr(nn.optim, case["method"])]
-    else:
-        chosen = [case for case in everything if all(hasattr(nn, name) for name in classes_in(case))]
-    return pytest.mark.parametrize("case", chosen, ids=lambda case: case["name"])
+    return pytest.mark.parametrize("case", recorded(kind), ids=lambda case: case["name"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "space", "count"),
+    [("modules", "class", nn, 99), ("criteria", "class", nn, 13), ("optim", "method", nn.optim, 5)],
+)
+def test_everything_recorded_is_exported(kind, key, space, count):
+    names = set(re.findall(rf'"{key}": "(?:nn\.)?(\w+)"', json.dumps(recorded(kind))))  # nested ones too
+    assert len(names) == count and names <= set(space.__all__)
 
 
 def from_lua(index):
