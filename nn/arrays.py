@@ -56,6 +56,21 @@ def owner(array: Array) -> Array:
     return array.base if isinstance(array.base, ARRAY_TYPES) else array
 
 
+def address(array: Array) -> int:
+    """Where the first element lies on its device."""
+    return array._address if isinstance(array, Tensor) else array.__array_interface__["data"][0]
+
+
+def steps_of(array: Array) -> Shape:
+    """The strides in elements. That of an axis of size 1 means nothing, and is given as 1."""
+    return tuple(stride // array.itemsize if size > 1 else 1 for size, stride in zip(array.shape, array.strides))
+
+
+def footprint(array: Array) -> tuple[Any, ...]:
+    """Equal for arrays whose elements are the very same."""
+    return device_of(array), array.dtype, address(array), array.shape, steps_of(array)
+
+
 def is_planar(array: Array) -> bool:
     """Whether this is a Tensor with rows innermost, not channels. Some layers answer such an input in kind."""
     return isinstance(array, Tensor) and not has_inner_channels(array)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from nn.arrays import Array, Device, converted, owner
 from nn.watch import Use, note
 from pycudnn.dtypes import DType
+from pycudnn.layout import Shape
 
 if TYPE_CHECKING:
     from nn.component import Component
@@ -32,6 +35,15 @@ def at_least(least: DType | None, dtype: DType) -> DType:
     return dtype if least is None or dtype.itemsize >= least.itemsize else least
 
 
+class _Sketch(threading.local):
+    #: Set while a constructor runs for a module whose arrays will come from a file. It says whether a field is
+    #: one of those, which then gets a stand-in of the right shape and no size. No random numbers are drawn.
+    stands_in: Callable[[Component, str, Shape], bool] | None = None
+
+
+sketch = _Sketch()
+
+
 class Stored:
     """An attribute that copies what is assigned to it. None removes the array.
 
@@ -40,7 +52,7 @@ class Stored:
 
     def __init__(self, gradient: str | None = None, least: DType | None = None) -> None:
         self._gradient = gradient
-        self._least = least
+        self.least = least
 
     def __set_name__(self, cls: type, name: str) -> None:
         self._name = name
@@ -71,10 +83,13 @@ class Stored:
             slot.value[...] = values
             return
         device, dtype = holder._place
-        array = converted(values, at_least(self._least, dtype), device)
-        holder._slots = {**holder._slots, name: Slot(array, holder._place, self._least)}
+        if sketch.stands_in is not None and sketch.stands_in(holder, name, shape):
+            array = np.ndarray(shape, dtype, np.zeros(1, dtype), strides=(0,) * len(shape))
+        else:
+            array = converted(values, at_least(self.least, dtype), device)
+        holder._slots = {**holder._slots, name: Slot(array, holder._place, self.least)}
         if self._gradient and self._gradient not in holder._slots:
-            setattr(holder, self._gradient, np.zeros(shape, dtype))
+            setattr(holder, self._gradient, np.broadcast_to(dtype.type(0), shape))
 
 
 class Marks:

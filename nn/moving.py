@@ -18,13 +18,14 @@ if TYPE_CHECKING:
 sharers: weakref.WeakSet[Component] = weakref.WeakSet()
 
 
-def contents(value: Any) -> Iterator[Any]:
-    """The things within nested lists, tuples and dicts."""
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from contents(item)
-    else:
+def contents(value: Any, within: tuple[int, ...] = ()) -> Iterator[Any]:
+    """The things within nested lists, tuples and dicts. One of these may hold itself, as Lua's tables do."""
+    if not isinstance(value, list | tuple | dict):
         yield value
+    elif id(value) not in within:
+        within += (id(value),)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from contents(item, within)
 
 
 def held_arrays(component: Component) -> Iterator[Array]:

@@ -1,10 +1,23 @@
 """Seeding, and filling arrays with random numbers on either device."""
 
+import struct
+
+import numpy as np
+
 from nn import reference
 from nn.arguments import real, whole
 from nn.arrays import ARRAY_TYPES, Array, describe, operators
-from pycudnn import dtypes
+from nn.fields import sketch
+from nn.reference import random as cpu
+from pycudnn import device_count, dtypes
 from pycudnn.ops import random as gpu
+from pycudnn.runtime.driver import cu
+from pycudnn.runtime.queue import thread
+from pycudnn.runtime.stream import current_stream, refuse_in_capture
+
+#: A mark; the CPU generator's state, increment and spare half-word; the GPU's seed and its count of draws.
+_STATE = struct.Struct("<4s16s16s?IQQ")
+_MARK = b"rng1"
 
 
 def manualSeed(seed: int) -> None:
@@ -12,6 +25,35 @@ def manualSeed(seed: int) -> None:
     seed = whole("seed", seed, least=-(2**63)) % 2**64
     gpu.seed(seed)
     reference.seed(seed)
+
+
+def getRNGState() -> np.ndarray:
+    """Where the CPU's random sequence and that of this thread's stream stand, as an array of bytes."""
+    refuse_in_capture("reading the random state")
+    host, stream = cpu._generator.bit_generator.state, thread.stream
+    device = np.array([gpu._seed[0], 0], np.uint64)
+    if stream is not None:
+        gpu._follow_seed(stream)
+        cu.cuMemcpyDtoHAsync(device.ctypes.data, stream.random_state.address, device.nbytes, stream.queue.handle)
+        stream.synchronize()
+    words = (host["state"][name].to_bytes(16, "little") for name in ("state", "inc"))
+    return np.frombuffer(_STATE.pack(_MARK, *words, host["has_uint32"], host["uinteger"], *device), np.uint8).copy()
+
+
+def setRNGState(state: np.ndarray) -> None:
+    """Go on from where `getRNGState` was called, in this process or another. Other streams start afresh."""
+    data = state.tobytes() if isinstance(state, np.ndarray) else b""
+    if len(data) != _STATE.size or not data.startswith(_MARK):
+        raise ValueError(f"expected a state from nn.getRNGState, got {describe(state)}")
+    _, position, increment, has_spare, spare, seed, draws = _STATE.unpack(data)
+    gpu.seed(seed)
+    words = {"state": int.from_bytes(position, "little"), "inc": int.from_bytes(increment, "little")}
+    host = {"bit_generator": "PCG64", "state": words, "has_uint32": int(has_spare), "uinteger": spare}
+    cpu._generator.bit_generator.state = host
+    if draws and device_count():
+        stream = current_stream()
+        gpu._follow_seed(stream)
+        stream.write(stream.random_state.address, struct.pack("QQ", seed, draws))
 
 
 def normal(t: Array, mean: float = 0.0, std: float = 1.0) -> Array:
@@ -29,5 +71,6 @@ def _fill(t: Array, distribution: str, a: float, b: float) -> Array:
         raise TypeError(f"expected a NumPy array or a Tensor to fill, got {describe(t)}")
     if t.dtype not in dtypes.FLOATS:
         raise TypeError(f"expected a floating-point array to fill, got {t.dtype}")
-    operators(t).draw(t, distribution, a, b)
+    if sketch.stands_in is None:
+        operators(t).draw(t, distribution, a, b)
     return t

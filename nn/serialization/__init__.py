@@ -1,0 +1,71 @@
+"""Saving and loading: the native format, and Torch7's .t7."""
+
+import os
+import warnings
+from typing import Any, BinaryIO, NamedTuple
+
+from nn.serialization import foreign, native, t7
+from nn.serialization.atomic import replacing
+from nn.serialization.classes import Unknown
+from nn.serialization.errors import FormatError, shown
+from nn.serialization.native.container import is_safetensors
+from nn.serialization.t7.reader import is_ascii, is_binary
+
+Path = str | os.PathLike[str]
+
+
+class Contents(NamedTuple):
+    value: Any
+    #: The file's format, in words.
+    kind: str
+    #: The names of the classes that are not registered.
+    unknown: list[str]
+    #: What else the user should know.
+    cautions: list[str]
+
+
+def save(path: Path, obj: Any) -> None:
+    """Write modules, criteria, tensors and plain data, or lists and dicts of them.
+
+    A path that ends in .t7 gets Torch7's format, and any other the native one. Whatever happens, a file that is
+    already there stays whole until the new one is.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"nn.save takes the path first and then the object, got a {type(path).__name__} first")
+    write = (t7 if os.fspath(path).lower().endswith(".t7") else native).writer(obj)
+    with replacing(path) as file:
+        write(file)
+
+
+def load(path: Path) -> Any:
+    """Read a file of either format, which its contents tell. All is on the CPU, and no code from the file runs."""
+    contents = examine(path)
+    if contents.unknown:
+        names = shown(", ".join(contents.unknown), 1000)
+        contents.cautions.append(f"these classes are unknown, and cannot run until nn.register has them: {names}")
+    for caution in contents.cautions:
+        warnings.warn(f"{shown(os.fspath(path), 1000)}: {caution}", stacklevel=2)
+    return contents.value
+
+
+def examine(path: Path) -> Contents:
+    with open(os.fspath(path), "rb") as file:
+        try:
+            return read(file)
+        except FormatError as error:
+            raise FormatError(f"cannot load {shown(os.fspath(path), 1000)}: {error}") from error.__cause__
+
+
+def read(file: BinaryIO) -> Contents:
+    head = file.read(foreign.HEAD)
+    cautions: list[str] = []
+    if is_safetensors(head):
+        kind, (value, instances) = "native", native.read(file)
+    elif is_binary(head) or is_ascii(head):
+        kind = "Torch7, binary" if is_binary(head) else "Torch7, ASCII"
+        value, instances, cautions = t7.read(file, ascii=not is_binary(head))
+    elif not head:
+        raise FormatError("it is empty")
+    else:
+        raise FormatError(f"it is neither a native file nor Torch7's, but looks like {foreign.description(head)}")
+    return Contents(value, kind, sorted({item.typename for item in instances if isinstance(item, Unknown)}), cautions)

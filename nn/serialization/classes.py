@@ -1,0 +1,102 @@
+"""The names by which files refer to classes. A file can only ask for a class that is listed here."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NoReturn, TypeVar, overload
+
+import nn
+from nn.arrays import Tree
+from nn.component import Component
+from nn.module import Module
+from nn.serialization.errors import FormatError, shown
+from nn.serialization.lua import LuaFunction
+
+Class = TypeVar("Class", bound=type)
+
+_registered: dict[str, type] = {}
+_registered_names: dict[type, str] = {}
+
+
+class Unknown(Module):
+    """An object whose class is not registered. It has the file's fields, and fails only when it is run."""
+
+    def __init__(self, typename: str) -> None:
+        self._typename = typename
+
+    @property
+    def typename(self) -> str:
+        """The name of its class in the file."""
+        return self._typename
+
+    def _refuse(self, *arguments: Tree) -> NoReturn:
+        name = shown(self._typename)
+        raise self._error(f'write this class, call nn.register(cls, "{name}"), and load the file again', FormatError)
+
+    updateOutput = updateGradInput = accGradParameters = forward = backward = _refuse
+
+    def __repr__(self) -> str:
+        return f"{shown(self._typename)} (unknown class)"
+
+
+@overload
+def register(cls: Class, name: str | None = None) -> Class: ...
+@overload
+def register(cls: str) -> Callable[[Class], Class]: ...
+def register(cls: Any, name: str | None = None) -> Any:
+    """Let files name this class, by `name` or else its own. Also a decorator: `@register` or `@register(name)`.
+
+    Loading makes an instance without calling `__init__`, and gives it the saved attributes.
+    """
+    if isinstance(cls, str) and name is None:
+        return lambda decorated: register(decorated, cls)
+    if not isinstance(cls, type) or not isinstance(name, str | None):
+        raise TypeError(f"register takes a class and perhaps a name, got {cls!r} and {name!r}")
+    if cls.__new__ is not object.__new__ or not cls.__dictoffset__ or any(_has_slots(base) for base in cls.__mro__):
+        raise TypeError(f"cannot register {cls.__name__}: only classes whose state is all in `__dict__` can be saved")
+    _registered[name or cls.__name__] = cls
+    _registered_names[cls] = name or cls.__name__
+    return cls
+
+
+def _has_slots(cls: type) -> bool:
+    return bool(vars(cls).get("__slots__"))
+
+
+@cache
+def own_classes() -> dict[str, type]:
+    """Our classes under their public names, so that moving one to another source file changes no file."""
+    found: dict[str, type] = {"lua.Function": LuaFunction, "optim.LossScaler": nn.optim.LossScaler}
+    spaces = {"nn": nn} | {name: getattr(nn, name, None) for name in ("cudnn", "w2nn")}
+    for prefix, space in spaces.items():
+        for name in getattr(space, "__all__", ()):
+            cls = getattr(space, name)
+            if isinstance(cls, type) and issubclass(cls, Component) and cls is not Unknown:
+                found[f"{prefix}.{name}"] = cls
+    return found
+
+
+@cache
+def own_names() -> dict[type, str]:
+    """Of a class's several names, the first that is the class's own."""
+    ranked = sorted(own_classes().items(), key=lambda item: not item[0].endswith(f".{item[1].__name__}"))
+    return {cls: name for name, cls in reversed(ranked)}
+
+
+def registered(name: str) -> type | None:
+    return _registered.get(name)
+
+
+def class_named(name: str) -> type:
+    return registered(name) or own_classes().get(name, Unknown)
+
+
+def name_of(instance: object) -> str | None:
+    """What a file calls this object's class, if it is known."""
+    if isinstance(instance, Unknown):
+        return instance.typename
+    return own_names().get(type(instance)) or _registered_names.get(type(instance))
+
+
+def blank(cls: type, name: str) -> Any:
+    """An instance with no fields yet."""
+    return Unknown(name) if cls is Unknown else (dict if issubclass(cls, dict) else object).__new__(cls)

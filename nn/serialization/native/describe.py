@@ -1,0 +1,123 @@
+"""From Python values to the native description."""
+
+import math
+from argparse import Namespace
+from collections import OrderedDict, deque
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nn.arrays import Array
+from nn.component import Component
+from nn.flat import current_flat
+from nn.module import Module
+from nn.serialization.classes import name_of
+from nn.serialization.lua import LuaKey
+from nn.serialization.native.container import CODES
+from nn.serialization.state import fields_of, plain
+from nn.serialization.trail import Trail, dotted, refusal
+from nn.serialization.tree import children_first
+from nn.serialization.views import MOST_AXES, Storage, views_of
+from pycudnn import Tensor, layout
+
+#: Tuples within tuples. Lists, dicts and objects are numbered instead of nested, so they have no limit.
+DEEPEST_TUPLE = 64
+
+
+class Describer:
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}
+        #: Each numbered object. Holding it keeps its `id` its own.
+        self._objects: list[Any] = []
+        self._waiting: deque[tuple[Any, Trail]] = deque()
+        self._arrays: list[tuple[Array, Trail, dict[str, Any]]] = []
+
+    def describe(self, value: Any) -> tuple[dict[str, Any], dict[str, Storage]]:
+        """The description, and the tensors that it names."""
+        root, records = self._value(value, None), []
+        while self._waiting:
+            records.append(self._record(*self._waiting.popleft()))
+        children_first(self._objects, ValueError)
+        return {"root": root, "objects": records}, self._place_arrays()
+
+    def _value(self, value: Any, trail: Trail, depth: int = 0) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+            return value
+        if kind is float:
+            return {"float": repr(value)}
+        if kind is bytes:
+            return {"bytes": value.hex()}
+        if isinstance(value, PurePath | np.str_):
+            return str(value)
+        if isinstance(value, np.generic):
+            return {"scalar": [self._type_name(value.dtype, trail), self._value(value.item(), trail)]}
+        if isinstance(value, np.dtype):
+            return {"dtype": self._type_name(value, trail)}
+        if kind is LuaKey:
+            return {"key": self._value(value.value, trail, depth + 1)}
+        if kind is tuple:
+            if depth >= DEEPEST_TUPLE:
+                raise ValueError(f"cannot save tuples that are nested deeper than the limit of {DEEPEST_TUPLE}")
+            return {"tuple": [self._value(item, (trail, place), depth + 1) for place, item in enumerate(value)]}
+        value = plain(value)
+        if id(value) not in self._numbers:
+            self._numbers[id(value)] = len(self._objects)
+            self._objects.append(value)
+            self._waiting.append((value, trail))
+        return {"ref": self._numbers[id(value)]}
+
+    @staticmethod
+    def _type_name(dtype: np.dtype[Any], trail: Trail) -> str:
+        if dtype.newbyteorder("=") not in CODES:
+            raise refusal(f"values of type {dtype}", trail, "only booleans, integers and floats of up to 64 bits can be")
+        return dtype.name
+
+    def _record(self, value: Any, trail: Trail) -> dict[str, Any]:
+        kind = type(value)
+        if kind in (list, set):
+            return {kind.__name__: [self._value(item, (trail, place)) for place, item in enumerate(value)]}
+        if kind in (dict, OrderedDict):
+            return {"dict": [[self._value(key, trail), self._value(item, (trail, key))] for key, item in value.items()]}
+        if kind in (np.ndarray, np.memmap, Tensor):
+            self._type_name(value.dtype, trail)
+            if value.ndim > MOST_AXES:
+                raise refusal(f"an array of {value.ndim} axes", trail, f"the limit is {MOST_AXES}")
+            self._arrays.append((value, trail, {}))
+            return self._arrays[-1][2]
+        if kind in (SimpleNamespace, Namespace):
+            return {"namespace": self._fields(value, trail)}
+        name = name_of(value) or (kind.__name__ if isinstance(value, Component) else None)
+        if name is None:
+            advice = "a file holds no code" if callable(value) else "use plain data, or pass its class to nn.register"
+            raise refusal(f"a value of type {kind.__name__}", trail, advice)
+        record: dict[str, Any] = {"class": name, "fields": self._fields(value, trail)}
+        if isinstance(value, Component):
+            record["dtype"] = value._place[1].name
+            if value._autocast is not None:
+                record["autocast"] = value._autocast.name
+        if isinstance(value, Module) and (flat := current_flat(value)):
+            record["flat"] = [self._value(getattr(flat, part), (trail, part)) for part in ("parameters", "gradients")]
+        return record
+
+    def _fields(self, instance: Any, trail: Trail) -> dict[str, Any]:
+        return {name: self._value(value, (trail, name)) for name, value in fields_of(instance).items()}
+
+    def _place_arrays(self) -> dict[str, Storage]:
+        """Fill in the arrays' records. A tensor is named after the largest array that views it."""
+        views = views_of(array for array, _, _ in self._arrays)
+        names: dict[Storage, str] = {}
+        tensors: dict[str, Storage] = {}
+        for array, trail, record in sorted(self._arrays, key=lambda item: -item[0].size):
+            storage, offset, shape, steps = views[id(array)]
+            if storage not in names:
+                name = dotted(trail) or "tensor"
+                while name in tensors or name == "__metadata__":
+                    name += f"#{len(tensors)}"
+                names[storage], tensors[name] = name, storage
+            record["tensor"] = names[storage]
+            if (offset, shape, steps) != (0, storage.array.shape, layout.packed(shape)):
+                record |= {"offset": offset, "shape": shape, "strides": steps}
+        return tensors

@@ -1,0 +1,100 @@
+"""From the native description to Python values. No constructor runs, and no array is copied."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nn.component import Component
+from nn.flat import adopt_flat
+from nn.serialization.classes import blank, class_named
+from nn.serialization.errors import FormatError
+from nn.serialization.lua import LuaKey
+from nn.serialization.native.container import CODES
+from nn.serialization.native.describe import DEEPEST_TUPLE
+from nn.serialization.state import Restorer, note_sharers
+from nn.serialization.tree import children_first
+from nn.serialization.views import checked_view
+from pycudnn import dtypes
+
+_TYPES = {dtype.name: dtype for dtype in CODES}
+_FLOATS = {dtype.name: dtype for dtype in dtypes.FLOATS}
+_HALVES = {dtype.name: dtype for dtype in dtypes.HALVES}
+_CONTAINERS = {"list": list, "dict": dict, "set": set, "namespace": SimpleNamespace}
+
+
+class Rebuilder:
+    """Every object is made empty before any is filled, so they may refer to each other in any way."""
+
+    def __init__(self, records: list[dict[str, Any]], tensors: dict[str, np.ndarray]) -> None:
+        self._records = records
+        self._tensors = tensors
+        self._restorer = Restorer()
+        self._objects = [self._blank(record) for record in records]
+
+    def rebuild(self, root: Any) -> tuple[Any, list[Any]]:
+        """The value, and the objects of classes within it."""
+        instances = [pair for pair in zip(self._objects, self._records) if "class" in pair[1]]
+        for value, record in instances:  # first, since a class may hash its fields
+            for name, field in record["fields"].items():
+                self._restorer.assign(value, name, self._value(field))
+        for value, record in zip(self._objects, self._records):
+            self._fill(value, record)
+        children_first(self._objects)
+        note_sharers([value for value in self._objects if isinstance(value, Component)])
+        for value, record in instances:
+            if "flat" in record:
+                adopt_flat(value, *map(self._value, record["flat"]))
+        return self._value(root), [value for value, _ in instances]
+
+    def _blank(self, record: dict[str, Any]) -> Any:
+        if "tensor" in record:
+            storage = self._tensors[record["tensor"]]
+            if "shape" not in record:
+                return storage
+            return checked_view(storage, record["offset"], record["shape"], record["strides"])
+        if "class" not in record:
+            (kind,) = record
+            return _CONTAINERS[kind]()
+        if not isinstance(record["class"], str):
+            raise FormatError("its description is damaged: the name of a class is not text")
+        instance = blank(class_named(record["class"]), record["class"])
+        if isinstance(instance, Component):
+            instance._place = None, _FLOATS[record.get("dtype", "float32")]
+            if "autocast" in record:
+                instance._autocast = _HALVES[record["autocast"]]
+        return instance
+
+    def _fill(self, value: Any, record: dict[str, Any]) -> None:
+        if "class" in record:
+            return
+        if isinstance(value, list):
+            value.extend(map(self._value, record["list"]))
+        elif isinstance(value, set):
+            value.update(map(self._value, record["set"]))
+        elif isinstance(value, dict):
+            value.update((self._value(key), self._value(item)) for key, item in record["dict"])
+        elif isinstance(value, SimpleNamespace):
+            vars(value).update((name, self._value(item)) for name, item in record["namespace"].items())
+
+    def _value(self, value: Any, depth: int = 0) -> Any:
+        if not isinstance(value, dict | list):
+            return value
+        if depth > DEEPEST_TUPLE:
+            raise FormatError(f"it has tuples that are nested deeper than the limit of {DEEPEST_TUPLE}")
+        match value:
+            case {"ref": int(number)} if 0 <= number < len(self._objects):
+                return self._objects[number]
+            case {"tuple": list(items)}:
+                return tuple(self._value(item, depth + 1) for item in items)
+            case {"float": "nan" | "inf" | "-inf" as text}:
+                return float(text)
+            case {"bytes": str(text)}:
+                return bytes.fromhex(text)
+            case {"scalar": [str(name), number]} if isinstance(number := self._value(number, depth), int | float):
+                return _TYPES[name].type(number)
+            case {"dtype": str(name)}:
+                return _TYPES[name]
+            case {"key": key}:
+                return LuaKey(self._value(key, depth + 1))
+        raise FormatError("its description is damaged: a value is of no known kind, or refers to no object")

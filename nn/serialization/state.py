@@ -1,0 +1,101 @@
+"""What a file holds of an object: its fields, under public names, whatever way the object keeps them."""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nn.arrays import ARRAY_TYPES, describe, footprint, steps_of
+from nn.component import Component
+from nn.fields import Slot, Stored, at_least
+from nn.layers.convolution import Convolution
+from nn.layers.gabor import SpatialGaborConvolution
+from nn.module import Module
+from nn.moving import sharers
+from nn.serialization.classes import Unknown
+from nn.serialization.errors import FormatError, shown
+from nn.serialization.views import is_expanded
+from pycudnn import layout
+
+#: Our private attributes, with the name that each has in a file, or None if it is left out. Renaming one in the
+#: source changes only the left side.
+_PRIVATE: dict[type, dict[str, str | None]] = {
+    Component: dict.fromkeys(["_place", "_autocast", "_slots", "_removed", "_moves", "_buffers", "_flat"]),
+    Convolution: {"_fastest": "fastest_mode", "_modes": "modes"},
+    SpatialGaborConvolution: {"_scale": "nScale"},
+    Unknown: {"_typename": None},
+}
+
+
+def plain(value: Any) -> Any:
+    """A compiled module is saved as the net that it was made from."""
+    return value._plain() if isinstance(value, Module) and hasattr(type(value), "_plain") else value
+
+
+def _private(instance: object) -> dict[str, str | None]:
+    return {own: saved for cls in type(instance).__mro__ for own, saved in _PRIVATE.get(cls, {}).items()}
+
+
+def fields_of(instance: Any) -> dict[str, Any]:
+    """Parameters and statistics are among them; `output` and scratch are not."""
+    state = instance if isinstance(instance, dict) else vars(instance)
+    if isinstance(instance, Component):
+        state = Component.__getstate__(instance) | {name: slot.value for name, slot in instance._slots.items()}
+    private = _private(instance)
+    fields = {saved: value for name, value in state.items() if (saved := private.get(name, name)) is not None}
+    if isinstance(instance, Convolution) and "_modes" in state:  # a candidate belongs to one card and one cuDNN
+        fields["modes"] = {operation: mode for operation, mode in instance._modes.items() if isinstance(mode, int)}
+    return fields
+
+
+def stored_field(instance: object, name: str) -> Stored | None:
+    attribute = inspect.getattr_static(type(instance), name, None)
+    return attribute if isinstance(attribute, Stored) else None
+
+
+class Restorer:
+    """Gives fields to the objects of one file, so that those that shared an array share it again."""
+
+    def __init__(self) -> None:
+        self._slots: dict[Any, Slot] = {}
+
+    def assign(self, instance: Any, name: str, value: Any) -> None:
+        """Nothing is copied, and no code of the class runs."""
+        private = _private(instance)
+        if name in private or name.startswith("__"):
+            raise FormatError(f"a field has the reserved name {shown(name)}")
+        if stored := stored_field(instance, name):
+            instance._slots = instance._slots | {name: self._slot(instance, name, stored, value)}
+        elif isinstance(instance, dict):
+            instance[name] = value
+        else:
+            vars(instance)[next((own for own, saved in private.items() if saved == name), name)] = value
+
+    def _slot(self, component: Component, name: str, stored: Stored, array: Any) -> Slot:
+        if not isinstance(array, np.ndarray):
+            raise FormatError(f"expected {name} to be a tensor, got {describe(array)}")
+        refuse_expanded(name, array)
+        dtype = at_least(stored.least, component._place[1])
+        key = footprint(array), dtype
+        if key not in self._slots or array.size == 0:
+            usable = array.dtype == dtype and not layout.may_repeat(array.shape, steps_of(array))
+            self._slots[key] = Slot(array if usable else array.astype(dtype), component._place, stored.least)
+        return self._slots[key]
+
+
+def refuse_expanded(name: str, array: np.ndarray) -> None:
+    """Copying an array whose strides repeat its elements could take any amount of memory."""
+    if is_expanded(array):
+        raise FormatError(f"{shown(name)} has {array.size:,} elements, which is more than the file holds for it")
+
+
+def note_sharers(components: list[Component]) -> None:
+    """Have modules that share an array in a plain attribute keep sharing it when one of them moves."""
+
+    def arrays(component: Component) -> Iterator[int]:
+        return (id(value) for value in component._fields().values() if isinstance(value, ARRAY_TYPES))
+
+    holders = Counter(array for component in components for array in set(arrays(component)))
+    sharers.update(component for component in components if any(holders[array] > 1 for array in arrays(component)))
