@@ -59,7 +59,7 @@ def examine(path: Path) -> Contents:
 def read(file: BinaryIO) -> Contents:
     head = file.read(foreign.HEAD)
     cautions: list[str] = []
-    if is_safetensors(head):
+    if is_safetensors(head) and not is_binary(head):
         kind, (value, instances) = "native", native.read(file)
     elif is_binary(head) or is_ascii(head):
         kind = "Torch7, binary" if is_binary(head) else "Torch7, ASCII"

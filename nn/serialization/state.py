@@ -50,6 +50,10 @@ def fields_of(instance: Any) -> dict[str, Any]:
     return fields
 
 
+def is_reserved(instance: object, name: str) -> bool:
+    return name in _private(instance) or name.startswith("__")
+
+
 def stored_field(instance: object, name: str) -> Stored | None:
     attribute = inspect.getattr_static(type(instance), name, None)
     return attribute if isinstance(attribute, Stored) else None
@@ -63,15 +67,14 @@ class Restorer:
 
     def assign(self, instance: Any, name: str, value: Any) -> None:
         """Nothing is copied, and no code of the class runs."""
-        private = _private(instance)
-        if name in private or name.startswith("__"):
+        if is_reserved(instance, name):
             raise FormatError(f"a field has the reserved name {shown(name)}")
         if stored := stored_field(instance, name):
             instance._slots = instance._slots | {name: self._slot(instance, name, stored, value)}
         elif isinstance(instance, dict):
             instance[name] = value
         else:
-            vars(instance)[next((own for own, saved in private.items() if saved == name), name)] = value
+            vars(instance)[next((own for own, saved in _private(instance).items() if saved == name), name)] = value
 
     def _slot(self, component: Component, name: str, stored: Stored, array: Any) -> Slot:
         if not isinstance(array, np.ndarray):

@@ -1,0 +1,3 @@
+from nn.shell import main
+
+main()

@@ -1,0 +1,181 @@
+"""Making modules and criteria from the fields that Torch7 saved."""
+
+import inspect
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from nn.arrays import describe, footprint
+from nn.component import Component
+from nn.fields import sketch
+from nn.module import Module
+from nn.serialization.classes import Unknown, name_of
+from nn.serialization.errors import FormatError, shown
+from nn.serialization.lua import LuaFunction
+from nn.serialization.state import Restorer, is_reserved, note_sharers, refuse_expanded, stored_field
+from nn.serialization.t7.recipe import PARAMETERS, POSITIONAL, STORED, Fields, Recipe, from_lua
+from nn.serialization.views import overlapping
+from pycudnn import dtypes
+from pycudnn.layout import Shape
+
+#: Put before the name of a field that would hide a method or an attribute of ours.
+PREFIX = "lua_"
+
+_INDICES = (
+    "{} takes indices that count from 0, but those in the file's plain data, such as a vocabulary, "
+    "still count from 1; subtract 1 from them"
+)
+
+
+class Builder:
+    def __init__(self) -> None:
+        #: What the user should know, in order, each once.
+        self.cautions: dict[str, None] = {}
+        self._restorer = Restorer()
+        self._without_gradInput: list[Module] = []
+        #: The gradients that a file lacked, by their parameter.
+        self._gradients: dict[Any, np.ndarray] = {}
+
+    def build(self, instance: Any, recipe: Recipe | None, fields: Fields) -> None:
+        if isinstance(instance, Component):
+            fields.pop("_type", None)
+            self._take_results(instance, fields, recipe)
+        arrays = _take_arrays(fields) if isinstance(instance, Module) else {}
+        if recipe is not None:
+            arrays = _construct(instance, recipe, fields, arrays)
+            if recipe.takes_indices:
+                self.cautions[_INDICES.format(name_of(instance))] = None
+        for name, array in self._with_gradients(arrays).items():
+            self._restorer.assign(instance, name, array)
+        for name, value in fields.items():
+            self._keep(instance, name, value, is_ours=recipe is not None)
+
+    def _take_results(self, instance: Component, fields: Fields, recipe: Recipe | None) -> None:
+        """The last output stays, as it does in Torch7. A gradInput says only whether one is wanted."""
+        if fields.pop("gradInput", None) is None and isinstance(instance, Module):
+            self._without_gradInput.append(instance)
+        output = fields.pop("output", None)
+        if output is not None and not (isinstance(output, list | np.ndarray) and len(output) == 0):
+            instance.output = output
+
+    def _with_gradients(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Files are often saved without gradients, to halve their size."""
+        for name, gradient in PARAMETERS.items():
+            if name not in arrays:
+                arrays.pop(gradient, None)
+                continue
+            parameter = arrays[name]
+            if gradient in arrays and arrays[gradient].size == parameter.size:
+                arrays[gradient] = arrays[gradient].reshape(parameter.shape)
+            else:
+                zeros = np.zeros(parameter.shape, parameter.dtype)
+                arrays[gradient] = self._gradients.setdefault(footprint(parameter), zeros)
+        return arrays
+
+    def _keep(self, instance: Any, name: str, value: Any, is_ours: bool) -> None:
+        """Keep a field that no argument has taken."""
+        if is_ours and name.startswith("_") and isinstance(value, np.ndarray | tuple):
+            return  # Torch7's layers name their scratch so
+        attribute = inspect.getattr_static(type(instance), name, None)
+        hides = hasattr(attribute, "__get__") and not (stored_field(instance, name) and isinstance(value, np.ndarray))
+        if name == "modules" and not is_ours:
+            hides = not isinstance(value, list) or not all(isinstance(item, Module) for item in value)
+        if hides or is_reserved(instance, name) or (name.startswith("_") and hasattr(instance, name)):
+            if isinstance(value, LuaFunction):
+                owner = shown(name_of(instance))
+                self.cautions[f"a Lua function replaced the method {shown(name)} of {owner}; it is not run"] = None
+            name = PREFIX + name
+        self._restorer.assign(instance, name, value)
+
+    def finish(self, instances: list[Any], modules: list[Module]) -> None:
+        """What can be settled only with the whole file in view. `modules` has each after those that it holds."""
+        _spread_types(modules)
+        # A missing gradInput is a wish to skip it, unless the file was stripped of them all.
+        lacking = [module for module in self._without_gradInput if not _never_has_gradInput(module)]
+        if len(lacking) < max(2, sum(not _never_has_gradInput(module) for module in modules)):
+            for module in lacking:
+                module.gradInput = None
+        note_sharers([instance for instance in instances if isinstance(instance, Component)])
+        parameters = {id(array): array for module in modules for array, _ in module._own_pairs()}
+        if any(len(group) > 1 for group in overlapping(parameters.values())):
+            self.cautions[
+                "some parameters overlap without being the same, as a weight and its transpose do; "
+                "getParameters() or a move will part them"
+            ] = None
+
+
+def _never_has_gradInput(module: Module) -> bool:
+    """A gModule has none until it has run, and an unknown object may be no module at all."""
+    return isinstance(module, Unknown) or name_of(module) == "nn.gModule"
+
+
+def _take_arrays(fields: Fields) -> dict[str, np.ndarray]:
+    """The parameters, gradients and statistics. Anything else under their names is left among the fields."""
+    arrays = {}
+    for name in STORED:
+        array = fields.get(name)
+        if isinstance(array, np.ndarray) and (array.size == 0 or array.dtype in dtypes.FLOATS):
+            refuse_expanded(name, fields.pop(name))
+            if array.size:
+                arrays[name] = array
+    return arrays
+
+
+@cache
+def argument_names(cls: type) -> list[str]:
+    arguments = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+    return [each.name for each in arguments if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+
+
+def _construct(instance: Any, recipe: Recipe, fields: Fields, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Run our constructor on the fields that it takes. Returns the file's arrays in the shapes that it asks for."""
+    for name, value in fields.items():
+        if name in STORED and isinstance(instance, Module):
+            raise ValueError(f"expected {name} to be a floating-point tensor, got {describe(value)}")
+    fields |= arrays
+    if recipe.read is not None:
+        recipe.read(fields)
+    arrays = {name: fields.pop(name) for name in STORED if name in fields}
+    fields |= {name: from_lua(fields[name]) for name in recipe.indices if name in fields}
+    fields |= {ours: fields.pop(theirs) for theirs, ours in recipe.renamed.items() if theirs in fields}
+    arguments = {name: fields.pop(name) for name in argument_names(type(instance)) if name in fields}
+    for name, value in arguments.items():
+        if isinstance(value, np.ndarray):
+            refuse_expanded(name, value)
+    largest = max((array.size for array in arrays.values()), default=0)
+
+    def stands_in(holder: Component, name: str, shape: Shape) -> bool:
+        if holder is not instance or name not in STORED:
+            return False
+        if name in arrays and name not in PARAMETERS.values():
+            if arrays[name].size != math.prod(shape):
+                raise ValueError(f"its fields call for a {name} of shape {shape}, but it has {arrays[name].shape}")
+            arrays[name] = arrays[name].reshape(shape)
+        elif name == "weight" or math.prod(shape) > largest:
+            raise FormatError(f"its {name_of(instance)} has no {name}")
+        return True
+
+    sketch.stands_in = stands_in
+    try:
+        instance.__init__(*fields.pop(POSITIONAL, ()), **arguments)
+    finally:
+        sketch.stands_in = None
+    for name in STORED:
+        if name in instance._slots and name not in arrays and name not in PARAMETERS.values():
+            setattr(instance, name, None)
+    return arrays
+
+
+def _spread_types(modules: list[Module]) -> None:
+    """A module without parameters takes the type of those around it, whatever its buffers had in Torch7."""
+    found: dict[int, set[Any]] = {}
+    for module in modules:
+        own = {module._place[1]} if module._slots.keys() & set(STORED) else set()
+        found[id(module)] = own.union(*(found[id(child)] for child in module.modules))
+    for module in reversed(modules):
+        if len(found[id(module)]) == 1:
+            if not module._slots:
+                module._place = None, *found[id(module)]
+            found |= {id(child): found[id(module)] for child in module.modules}

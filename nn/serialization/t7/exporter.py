@@ -1,0 +1,180 @@
+"""From Python's values to Lua's, with every field that Torch7's own classes need to run."""
+
+from argparse import Namespace
+from collections import deque
+from functools import cache
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nn.arrays import ARRAY_TYPES, Array
+from nn.component import Component
+from nn.module import Module
+from nn.serialization.classes import name_of, own_classes, own_names
+from nn.serialization.errors import shown
+from nn.serialization.lua import LuaFunction, LuaKey
+from nn.serialization.state import fields_of, plain
+from nn.serialization.t7.building import PREFIX, argument_names
+from nn.serialization.t7.catalogue import RECIPES, SETTINGS, name_for
+from nn.serialization.t7.recipe import PARAMETERS, STORED, Blank, Fields, Part, Unwritable, to_lua
+from nn.serialization.t7.values import Elements, Function, Object, Table
+from nn.serialization.t7.writing import tensor_class, written_type
+from nn.serialization.trail import Trail, refusal
+from nn.serialization.tree import children_first
+from nn.serialization.views import MOST_AXES, View, alone, views_of
+from pycudnn import dtypes
+from pycudnn.dtypes import DType
+
+_NATIVE = "the native format can hold it"
+
+
+class Exporter:
+    def __init__(self) -> None:
+        #: By the `id` of a Python value, that value and what it has become.
+        self._made: dict[int, tuple[Any, Any]] = {}
+        self._waiting: deque[tuple[Any, Any, Trail, DType]] = deque()
+        self._arrays: list[Array] = []
+        #: Parameters. Torch7 wants each contiguous, and orders its flat vector by their storages.
+        self._apart: dict[int, tuple[Array, Array]] = {}
+
+    def export(self, value: Any) -> tuple[Any, dict[int, View]]:
+        """The Lua value, and where each of its tensors lies."""
+        root = self._value(value, None, dtypes.float32)
+        while self._waiting:
+            self._fill(*self._waiting.popleft())
+        children_first((value for value, _ in self._made.values()), ValueError)
+        apart = {id(array) for _, array in self._apart.values()}
+        views = views_of(array for array in self._arrays if id(array) not in apart)
+        for array in self._arrays:
+            if id(array) in apart or min(views[id(array)].steps, default=0) < 0:
+                views[id(array)] = alone(array)
+        return root, views
+
+    def _value(self, value: Any, trail: Trail, dtype: DType) -> Any:
+        """`dtype` is that of the module that the value lies within."""
+        if isinstance(value, np.generic) or (isinstance(value, ARRAY_TYPES) and value.ndim == 0):
+            value = value.item()
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise refusal(f"the number {value} as .t7", trail, f"Lua would round it; {_NATIVE}")
+        if value is None or isinstance(value, int | float | str | bytes):
+            return value
+        if isinstance(value, PurePath):
+            return str(value)
+        if isinstance(value, Blank):
+            value = _blank(value, dtype)
+        value = plain(value.value if isinstance(value, LuaKey) else value)
+        if isinstance(value, bool):
+            return value
+        if id(value) not in self._made:
+            self._made[id(value)] = value, self._start(value, trail, dtype)
+        return self._made[id(value)][1]
+
+    def _start(self, value: Any, trail: Trail, dtype: DType) -> Any:
+        made: Any
+        if isinstance(value, Elements):
+            return value
+        if isinstance(value, ARRAY_TYPES):
+            if written_type(value.dtype) is None or value.ndim > MOST_AXES:
+                raise refusal(f"an array of {value.dtype} and {value.ndim} axes as .t7", trail, "Torch7 has no such tensor")
+            self._arrays.append(value)
+            return value
+        if isinstance(value, tuple) and value and all(type(item) is int and abs(item) < 2**63 for item in value):
+            return Elements(np.array(value, np.int64))
+        if isinstance(value, list | tuple | dict | SimpleNamespace | Namespace):
+            made = Table()
+        elif isinstance(value, LuaFunction):
+            made = Function(value.bytecode)
+        elif isinstance(value, Part) or type(value) in _torch7_names():
+            made = Object("")
+        else:
+            name = shown(name_of(value) or type(value).__name__)
+            raise refusal(f"{name} as .t7", trail, "Torch7 has no such class" + f"; {_NATIVE}" * isinstance(value, Component))
+        self._waiting.append((value, made, trail, dtype))
+        return made
+
+    def _fill(self, value: Any, made: Any, trail: Trail, dtype: DType) -> None:
+        if isinstance(made, Function):
+            made.upvalues = self._value(value.upvalues, trail, dtype)
+            return
+        if isinstance(value, list | tuple):
+            items = ((place + 1, self._value(item, (trail, place), dtype)) for place, item in enumerate(value))
+            made.pairs = [pair for pair in items if pair[1] is not None]
+            return
+        if isinstance(made, Object):
+            if isinstance(value, Component):
+                dtype = dtypes.accumulator(value._place[1])  # Torch7's nn does no arithmetic in 16 bits
+                value = self._part(value, trail, dtype)
+            made.name, made.version, value = value.name, *_completed(value, dtype)
+            made = made.table
+        for key, item in (value if isinstance(value, dict) else vars(value)).items():
+            if key is None or key != key:
+                raise refusal(f"the key {key} as .t7", trail, f"Lua has no such key; {_NATIVE}")
+            if item is not None:
+                made.pairs.append((self._value(key, trail, dtype), self._value(item, (trail, key), dtype)))
+
+    def _part(self, component: Any, trail: Trail, dtype: DType) -> Part:
+        name = name_for(component, _torch7_names()[type(component)])
+        recipe = RECIPES[name]
+        wanted = (*argument_names(type(component)), *SETTINGS)
+        fields = {key: getattr(component, key) for key in wanted if hasattr(component, key)} | fields_of(component)
+        fields = {key: value for key, value in fields.items() if not callable(value) or not _is_method(value)}
+        for parameter, gradient in PARAMETERS.items():
+            if isinstance(component, Module) and fields.get(parameter) is not None and fields.get(gradient) is None:
+                fields[gradient] = np.zeros(fields[parameter].shape, dtype)
+        for key, slot in component._slots.items():
+            if slot.value.dtype in dtypes.FLOATS and id(slot.value) not in self._apart:
+                self._apart[id(slot.value)] = slot.value, slot.value.astype(dtype, copy=False)[...]
+            if id(slot.value) in self._apart:
+                fields[key] = self._apart[id(slot.value)][1]
+        fields |= {theirs: fields.pop(ours) for theirs, ours in recipe.renamed.items() if ours in fields}
+        fields |= {key: to_lua(fields[key]) for key in recipe.indices if fields.get(key) is not None}
+        try:
+            if recipe.write is not None:
+                recipe.write(component, fields)
+        except Unwritable as reason:
+            raise refusal(f"{component._label()} as .t7", trail, f"{reason}; {_NATIVE}") from None
+        for key in STORED:  # a hook may have put another view there
+            if isinstance(array := fields.get(key), ARRAY_TYPES):
+                self._apart.setdefault(id(array), (array, array))
+        others = fields.pop(PREFIX + "items", {})
+        return Part(name, {key.removeprefix(PREFIX): value for key, value in fields.items()} | others)
+
+
+def _is_method(value: Any) -> bool:
+    return hasattr(value, "__self__")
+
+
+def _completed(part: Part, dtype: DType) -> tuple[int, Fields]:
+    """The class's version, and the fields with those that Torch7's constructor makes."""
+    recipe = RECIPES.get(part.name)
+    if recipe is None:
+        return 1, part.fields
+    common: Fields = {"output": Blank.TENSOR, "gradInput": Blank.TENSOR, "_type": tensor_class(dtype)}
+    if part.name.endswith("Criterion"):
+        common = {"output": 0, "gradInput": Blank.TENSOR}
+    return recipe.version, {**common, **recipe.made, **part.fields}
+
+
+def _blank(blank: Blank, dtype: DType) -> Any:
+    return {
+        Blank.TENSOR: lambda: np.empty(0, dtype),
+        Blank.ONE: lambda: np.ones(1, dtype),
+        Blank.TENSORS: lambda: [Blank.TENSOR, Blank.TENSOR],
+        Blank.LONGS: lambda: np.empty(0, np.int64),
+        Blank.LONG: lambda: np.zeros(1, np.int64),
+        Blank.SIZES: lambda: Elements(np.empty(0, np.int64)),
+        Blank.FOUR_SIZES: lambda: Elements(np.zeros(4, np.int64)),
+        Blank.FIVE_SIZES: lambda: Elements(np.zeros(5, np.int64)),
+        Blank.TABLE: lambda: [],
+    }[blank]()
+
+
+@cache
+def _torch7_names() -> dict[type, str]:
+    """For each class of ours that Torch7 has, its name there."""
+    names = {name: own_classes()[recipe.ours or name] for name, recipe in RECIPES.items() if recipe.writable}
+    return {cls: name for name, cls in reversed(names.items())} | {
+        cls: name for cls, name in own_names().items() if name in names
+    }

@@ -1,0 +1,82 @@
+"""How one of Torch7's classes differs from ours."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+Fields = dict[str, Any]
+
+PARAMETERS = {"weight": "gradWeight", "bias": "gradBias"}
+#: The arrays that are taken from a file as they lie, without a copy.
+STORED = (*PARAMETERS, *PARAMETERS.values(), "running_mean", "running_var")
+#: A reading hook may put a constructor's positional arguments under this key.
+POSITIONAL = "*"
+
+
+class Blank(Enum):
+    """What Torch7's constructor leaves in a field that its passes fill. Each use is a new object."""
+
+    TENSOR = "an empty tensor of the module's type"
+    ONE = "a tensor of that type that holds a single 1"
+    TENSORS = "a table of two empty tensors"
+    LONGS = "an empty LongTensor"
+    LONG = "a LongTensor that holds a single 0"
+    SIZES = "an empty LongStorage"
+    FOUR_SIZES = "a LongStorage of four zeros"
+    FIVE_SIZES = "a LongStorage of five zeros"
+    TABLE = "an empty table"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Unless it is said otherwise here, a field has the same name and value on both sides.
+
+    Reading calls our constructor with the fields that its arguments name, and assigns the rest.
+    """
+
+    #: Fields that count from 1, by Torch7's names.
+    indices: tuple[str, ...] = ()
+    #: Our name for a field, by Torch7's.
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    #: Fields that Torch7 needs and we do not. They are written, and dropped on reading.
+    made: Mapping[str, Any] = field(default_factory=dict)
+    #: More that are dropped on reading, separated by spaces.
+    stale: str = ""
+    #: These change the fields in place, while they have Torch7's names and indices.
+    read: Callable[[Fields], None] | None = None
+    write: Callable[[Any, Fields], None] | None = None
+    #: Our class's name, if it is not the same.
+    ours: str | None = None
+    version: int = 1
+    #: False for an old name, and for a class of some project's own.
+    writable: bool = True
+    #: Whether its input or target holds indices, which a file's plain data count from 1.
+    takes_indices: bool = False
+
+
+@dataclass(eq=False)
+class Part:
+    """An object that is written although we have none like it, such as a module within one of Torch7's."""
+
+    name: str
+    fields: Fields
+
+
+class Unwritable(Exception):
+    """A writing hook's reason why Torch7 could not run this module."""
+
+
+def from_lua(index: Any) -> Any:
+    """Positive indices are one less, also within lists; negative ones count from the end on both sides."""
+    if isinstance(index, list | tuple):
+        return [from_lua(item) for item in index]
+    if index == 0:
+        raise ValueError("an index is 0, but Lua counts from 1")
+    return index - 1 if index > 0 else index
+
+
+def to_lua(index: Any) -> Any:
+    if isinstance(index, list | tuple):
+        return [to_lua(item) for item in index]
+    return index + 1 if index >= 0 else index

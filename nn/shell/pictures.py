@@ -1,0 +1,62 @@
+"""Pictures as a model's input and output."""
+
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from nn.serialization import foreign
+
+#: The values of black and of white.
+SCALES = {"unit": (0, 1), "signed": (-1, 1), "bytes": (0, 255), "caffe": (0, 255)}
+HELP = "the model's pixels: unit (0 to 1), signed (-1 to 1), bytes (0 to 255) or caffe (bytes in BGR, less VGG's mean)"
+_VGG_MEAN = np.array([103.939, 116.779, 123.68])
+
+
+def _pillow() -> Any:
+    try:
+        import PIL.Image
+        import PIL.ImageOps
+    except ImportError:
+        raise ImportError("pictures need Pillow: pip install 'pycudnn-nn[images]'") from None
+    return PIL
+
+
+def read(path: Path, head: bytes, grey: bool, scale: str) -> np.ndarray:
+    """(1, C, H, W), the right way up, and on white if the picture is transparent."""
+    pil = _pillow()
+    try:
+        with pil.Image.open(path) as opened:
+            image = pil.ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I"):  # 16 bits a pixel, which convert() would clip
+                pixels = np.asarray(image)[..., None].repeat(1 if grey else 3, -1) / 65535
+            else:
+                image = pil.Image.alpha_composite(pil.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+                pixels = np.atleast_3d(image.convert("L" if grey else "RGB")) / 255
+    except pil.UnidentifiedImageError:
+        raise ValueError(f"{path} is no .npy file or readable picture: it looks like {foreign.description(head)}") from None
+    except (OSError, SyntaxError, pil.Image.DecompressionBombError) as error:
+        raise ValueError(f"{path} cannot be read as a picture: {error}") from None
+    black, white = SCALES[scale]
+    pixels = black + pixels * (white - black)
+    return np.moveaxis(pixels[..., ::-1] - _VGG_MEAN if scale == "caffe" else pixels, -1, 0)[None]
+
+
+def format_for(path: Path) -> str:
+    image = _pillow().Image
+    name = image.registered_extensions().get(path.suffix.lower())
+    if name not in image.SAVE:
+        raise ValueError(f"cannot tell what to write to {path}: end its name in .npy, .npz, .png or the like")
+    return name
+
+
+def write(file: BinaryIO, format: str, array: np.ndarray, scale: str) -> None:
+    planes = array[0] if array.ndim == 4 and len(array) == 1 else array[None] if array.ndim == 2 else array
+    if planes.ndim != 3 or len(planes) not in (1, 3) or not np.isfinite(planes).all():
+        fault = f"has shape {array.shape}" if np.isfinite(array).all() else "holds NaN or infinity"
+        raise ValueError(f"the output is no picture: it {fault}; name an output that ends in .npy")
+    pixels = np.moveaxis(planes.astype(np.float64), 0, -1)
+    pixels = (pixels + _VGG_MEAN)[..., ::-1] if scale == "caffe" else pixels
+    black, white = SCALES[scale]
+    levels = np.rint(np.clip((pixels - black) / (white - black), 0, 1) * 255).astype(np.uint8)
+    _pillow().Image.fromarray(levels[..., 0] if levels.shape[-1] == 1 else levels).save(file, format)
