@@ -11,11 +11,14 @@ from nn.fields import sketch
 from nn.reference import random as cpu
 from pycudnn import device_count, dtypes
 from pycudnn.ops import random as gpu
+from pycudnn.ops import rnn
 from pycudnn.runtime.driver import cu
+from pycudnn.runtime.memory import Allocation
 from pycudnn.runtime.queue import thread
-from pycudnn.runtime.stream import current_stream, refuse_in_capture
+from pycudnn.runtime.stream import Stream, current_stream, refuse_in_capture
 
 #: A mark; the CPU generator's state, increment and spare half-word; the GPU's seed and its count of draws.
+#: The state of cuDNN's dropout follows, if a recurrent layer has used it.
 _STATE = struct.Struct("<4s16s16s?IQQ")
 _MARK = b"rng1"
 
@@ -28,32 +31,45 @@ def manualSeed(seed: int) -> None:
 
 
 def getRNGState() -> np.ndarray:
-    """Where the CPU's random sequence and that of this thread's stream stand, as an array of bytes."""
+    """Where the CPU's random sequence and those of this thread's stream stand, as an array of bytes."""
     refuse_in_capture("reading the random state")
     host, stream = cpu._generator.bit_generator.state, thread.stream
-    device = np.array([gpu._seed[0], 0], np.uint64)
+    (seed, draws), masks = (gpu._seed[0], 0), b""
     if stream is not None:
         gpu._follow_seed(stream)
-        cu.cuMemcpyDtoHAsync(device.ctypes.data, stream.random_state.address, device.nbytes, stream.queue.handle)
-        stream.synchronize()
+        seed, draws = struct.unpack("QQ", _download(stream, stream.random_state))
+        if stream in rnn._generators:
+            rnn._generators[stream].follow_seed(stream)
+            masks = _download(stream, rnn._generators[stream].memory)
     words = (host["state"][name].to_bytes(16, "little") for name in ("state", "inc"))
-    return np.frombuffer(_STATE.pack(_MARK, *words, host["has_uint32"], host["uinteger"], *device), np.uint8).copy()
+    data = _STATE.pack(_MARK, *words, host["has_uint32"], host["uinteger"], seed, draws) + masks
+    return np.frombuffer(data, np.uint8).copy()
+
+
+def _download(stream: Stream, memory: Allocation) -> bytes:
+    host = np.empty(memory.size, np.uint8)
+    cu.cuMemcpyDtoHAsync(host.ctypes.data, memory.address, host.nbytes, stream.queue.handle)
+    stream.synchronize()
+    return host.tobytes()
 
 
 def setRNGState(state: np.ndarray) -> None:
     """Go on from where `getRNGState` was called, in this process or another. Other streams start afresh."""
     data = state.tobytes() if isinstance(state, np.ndarray) else b""
-    if len(data) != _STATE.size or not data.startswith(_MARK):
+    if len(data) < _STATE.size or not data.startswith(_MARK):
         raise ValueError(f"expected a state from nn.getRNGState, got {describe(state)}")
-    _, position, increment, has_spare, spare, seed, draws = _STATE.unpack(data)
+    (_, position, increment, has_spare, spare, seed, draws), masks = _STATE.unpack_from(data), data[_STATE.size :]
     gpu.seed(seed)
     words = {"state": int.from_bytes(position, "little"), "inc": int.from_bytes(increment, "little")}
     host = {"bit_generator": "PCG64", "state": words, "has_uint32": int(has_spare), "uinteger": spare}
     cpu._generator.bit_generator.state = host
-    if draws and device_count():
+    if (draws or masks) and device_count():
         stream = current_stream()
         gpu._follow_seed(stream)
         stream.write(stream.random_state.address, struct.pack("QQ", seed, draws))
+        if masks and (generator := rnn._generator(stream)).memory.size == len(masks):  # or it is another card's
+            generator.follow_seed(stream)
+            stream.write(generator.memory.address, masks)
 
 
 def normal(t: Array, mean: float = 0.0, std: float = 1.0) -> Array:

@@ -14,6 +14,7 @@ from nn.layers.convolution import Convolution
 from nn.layers.gabor import SpatialGaborConvolution
 from nn.module import Module
 from nn.moving import sharers
+from nn.recurrent.layers import RNN
 from nn.serialization.classes import Unknown
 from nn.serialization.errors import FormatError, shown
 from nn.serialization.views import is_expanded
@@ -24,6 +25,7 @@ from pycudnn import layout
 _PRIVATE: dict[type, dict[str, str | None]] = {
     Component: dict.fromkeys(["_place", "_autocast", "_slots", "_removed", "_moves", "_buffers", "_flat"]),
     Convolution: {"_fastest": "fastest_mode", "_modes": "modes"},
+    RNN: dict.fromkeys(["_posed", "_has_trail"]),
     SpatialGaborConvolution: {"_scale": "nScale"},
     Unknown: {"_typename": None},
 }
@@ -47,6 +49,11 @@ def fields_of(instance: Any) -> dict[str, Any]:
     fields = {saved: value for name, value in state.items() if (saved := private.get(name, name)) is not None}
     if isinstance(instance, Convolution) and "_modes" in state:  # a candidate belongs to one card and one cuDNN
         fields["modes"] = {operation: mode for operation, mode in instance._modes.items() if isinstance(mode, int)}
+    if isinstance(instance, RNN) and instance.rememberStates:  # its next call goes on from these
+        for kind in "hidden", "cell":
+            last = getattr(instance, f"{kind}Output")
+            if fields.get(f"{kind}Input") is None and last is not None and last.any():
+                fields[f"{kind}Input"] = last
     return fields
 
 

@@ -1,0 +1,3 @@
+RECIPES={}
+SETTINGS=()
+def name_for(c,n): return n
