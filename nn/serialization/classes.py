@@ -10,6 +10,7 @@ from nn.component import Component
 from nn.module import Module
 from nn.serialization.errors import FormatError, shown
 from nn.serialization.lua import LuaFunction
+from nn.serialization.retired import SpatialClassifier
 
 Class = TypeVar("Class", bound=type)
 
@@ -66,6 +67,7 @@ def _has_slots(cls: type) -> bool:
 def own_classes() -> dict[str, type]:
     """Our classes under their public names, so that moving one to another source file changes no file."""
     found: dict[str, type] = {"lua.Function": LuaFunction, "optim.LossScaler": nn.optim.LossScaler}
+    found["nn.SpatialClassifier"] = SpatialClassifier
     spaces = {"nn": nn} | {name: getattr(nn, name, None) for name in ("cudnn", "w2nn")}
     for prefix, space in spaces.items():
         for name in getattr(space, "__all__", ()):

@@ -10,8 +10,10 @@ import numpy as np
 from nn.arrays import ARRAY_TYPES, describe, footprint, steps_of
 from nn.component import Component
 from nn.fields import Slot, Stored, at_least
+from nn.layers.connected import SpatialConvolutionMap
 from nn.layers.convolution import Convolution
 from nn.layers.gabor import SpatialGaborConvolution
+from nn.layers.pooling import SpatialMaxPooling
 from nn.module import Module
 from nn.moving import sharers
 from nn.recurrent.layers import RNN
@@ -20,11 +22,13 @@ from nn.serialization.errors import FormatError, shown
 from nn.serialization.views import is_expanded
 from pycudnn import layout
 
-#: Our private attributes, with the name that each has in a file, or None if it is left out. Renaming one in the
+#: Our private and scratch attributes, with the name that each has in a file, or None if it is left out. Renaming one in the
 #: source changes only the left side.
 _PRIVATE: dict[type, dict[str, str | None]] = {
     Component: dict.fromkeys(["_place", "_autocast", "_slots", "_removed", "_moves", "_buffers", "_flat"]),
     Convolution: {"_fastest": "fastest_mode", "_modes": "modes"},
+    SpatialConvolutionMap: {"_table": "connTable", "_expansion": None, "_contraction": None},
+    SpatialMaxPooling: dict.fromkeys(["iheight", "iwidth"]),
     RNN: dict.fromkeys(["_posed", "_has_trail"]),
     SpatialGaborConvolution: {"_scale": "nScale"},
     Unknown: {"_typename": None},
@@ -73,11 +77,14 @@ class Restorer:
         self._slots: dict[Any, Slot] = {}
 
     def assign(self, instance: Any, name: str, value: Any) -> None:
-        """Nothing is copied, and no code of the class runs."""
+        """No parameter is copied, and no code of a user's class runs."""
         if is_reserved(instance, name):
             raise FormatError(f"a field has the reserved name {shown(name)}")
         if stored := stored_field(instance, name):
             instance._slots = instance._slots | {name: self._slot(instance, name, stored, value)}
+        elif isinstance(instance, SpatialConvolutionMap) and name == "connTable":
+            refuse_sparse(value)
+            instance.connTable = value
         elif isinstance(instance, dict):
             instance[name] = value
         else:
@@ -99,6 +106,13 @@ def refuse_expanded(name: str, array: np.ndarray) -> None:
     """Copying an array whose strides repeat its elements could take any amount of memory."""
     if is_expanded(array):
         raise FormatError(f"{shown(name)} has {array.size:,} elements, which is more than the file holds for it")
+
+
+def refuse_sparse(table: np.ndarray) -> None:
+    """A table of connections costs memory for each pair of planes, however few of them it names."""
+    refuse_expanded("connTable", table)
+    if table.max() > max(1024, 16 * len(table)):
+        raise FormatError(f"a connTable of {len(table)} rows names plane {table.max()}, which is past the limit")
 
 
 def note_sharers(components: list[Component]) -> None:

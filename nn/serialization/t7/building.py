@@ -15,13 +15,15 @@ from nn.serialization.classes import Unknown, name_of
 from nn.serialization.errors import FormatError, shown
 from nn.serialization.lua import LuaFunction
 from nn.serialization.state import Restorer, is_reserved, note_sharers, refuse_expanded, stored_field
-from nn.serialization.t7.recipe import PARAMETERS, POSITIONAL, STORED, Fields, Recipe, from_lua
+from nn.serialization.t7.recipe import PARAMETERS, STORED, Fields, Recipe, from_lua
 from nn.serialization.views import overlapping
 from pycudnn import dtypes
 from pycudnn.layout import Shape
 
 #: Put before the name of a field that would hide a method or an attribute of ours.
 PREFIX = "lua_"
+
+MOST_TWINS = 100_000
 
 _INDICES = (
     "{} takes indices that count from 0, but those in the file's plain data, such as a vocabulary, "
@@ -97,6 +99,7 @@ class Builder:
         if len(lacking) < max(2, sum(not _never_has_gradInput(module) for module in modules)):
             for module in lacking:
                 module.gradInput = None
+        instances += _part_repeats(modules)
         note_sharers([instance for instance in instances if isinstance(instance, Component)])
         parameters = {id(array): array for module in modules for array, _ in module._own_pairs()}
         if any(len(group) > 1 for group in overlapping(parameters.values())):
@@ -132,6 +135,8 @@ def argument_names(cls: type) -> list[str]:
 def _construct(instance: Any, recipe: Recipe, fields: Fields, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Run our constructor on the fields that it takes. Returns the file's arrays in the shapes that it asks for."""
     for name, value in fields.items():
+        if isinstance(value, np.ndarray):
+            refuse_expanded(name, value)
         if name in STORED and isinstance(instance, Module):
             raise ValueError(f"expected {name} to be a floating-point tensor, got {describe(value)}")
     fields |= arrays
@@ -139,11 +144,11 @@ def _construct(instance: Any, recipe: Recipe, fields: Fields, arrays: dict[str, 
         recipe.read(fields)
     arrays = {name: fields.pop(name) for name in STORED if name in fields}
     fields |= {name: from_lua(fields[name]) for name in recipe.indices if name in fields}
-    fields |= {ours: fields.pop(theirs) for theirs, ours in recipe.renamed.items() if theirs in fields}
+    if not recipe.constructed:
+        return arrays
+    vars(instance).update({name: fields.pop(name) for name in recipe.early if name in fields})
+    fields |= {argument: fields.pop(name) for name, argument in recipe.arguments.items() if name in fields}
     arguments = {name: fields.pop(name) for name in argument_names(type(instance)) if name in fields}
-    for name, value in arguments.items():
-        if isinstance(value, np.ndarray):
-            refuse_expanded(name, value)
     largest = max((array.size for array in arrays.values()), default=0)
 
     def stands_in(holder: Component, name: str, shape: Shape) -> bool:
@@ -159,13 +164,35 @@ def _construct(instance: Any, recipe: Recipe, fields: Fields, arrays: dict[str, 
 
     sketch.stands_in = stands_in
     try:
-        instance.__init__(*fields.pop(POSITIONAL, ()), **arguments)
+        instance.__init__(**arguments)
     finally:
         sketch.stands_in = None
     for name in STORED:
         if name in instance._slots and name not in arrays and name not in PARAMETERS.values():
             setattr(instance, name, None)
     return arrays
+
+
+def _part_repeats(modules: list[Module]) -> list[Module]:
+    """Torch7 can run one module at several places in a net. Here each later place gets a twin on the same arrays."""
+    twins: list[Module] = []
+
+    def part(module: Module, seen: set[int]) -> None:
+        for position, child in enumerate(module.modules):
+            if id(child) in seen:
+                if len(twins) >= MOST_TWINS:
+                    raise FormatError(f"its modules are repeated at more than the limit of {MOST_TWINS:,} places")
+                twins.append(twin := object.__new__(type(child)))
+                vars(twin).update(vars(child), **({"modules": list(child.modules)} if child.modules else {}))
+                module.modules[position] = child = twin
+            seen.add(id(child))
+            part(child, seen)
+
+    held = {id(child) for module in modules for child in module.modules}
+    for module in modules:
+        if id(module) not in held:
+            part(module, set())
+    return twins
 
 
 def _spread_types(modules: list[Module]) -> None:

@@ -1,3 +1,236 @@
-RECIPES={}
-SETTINGS=()
-def name_for(c,n): return n
+"""A recipe for each class that a .t7 file can hold, under its name there."""
+
+from dataclasses import replace
+from typing import Any
+
+from nn.serialization.t7 import graph, hooks
+from nn.serialization.t7.recipe import Blank, Recipe
+
+TENSOR, TABLE = Blank.TENSOR, Blank.TABLE
+
+_SAME = Recipe()
+_FROM_LIST = Recipe(made={"gradInput": TABLE})
+_LIST_TO_LIST = Recipe(made={"output": TABLE, "gradInput": TABLE})
+_CONCAT = Recipe(("dimension",), made={"outputSize": Blank.SIZES, "size": Blank.SIZES})
+_REDUCTION = Recipe(("dimension",), settings="sizeAverage squeeze")
+_CONVOLUTION = Recipe(
+    made={"finput": TENSOR, "fgradInput": TENSOR},
+    stale="ones fgradWeight",
+    read=hooks.read_convolution,
+    write=hooks.write_convolution,
+)
+_MAX_POOLING = Recipe(made={"indices": Blank.LONGS}, stale="itime iheight iwidth", settings="ceil_mode")
+_AVERAGE_POOLING = Recipe(settings="ceil_mode count_include_pad")
+_UPSAMPLING = Recipe(made={"inputSize": Blank.FOUR_SIZES, "outputSize": Blank.FOUR_SIZES})
+_BATCH_NORM = Recipe(
+    stale="save_mean save_std nDim buffer buffer2 centered std normalized",
+    settings="train",
+    read=hooks.read_batch_norm,
+    write=hooks.write_batch_norm,
+    version=2,
+)
+_LOCAL = Recipe(
+    stale="meanestimator stdestimator subtractor divider normalizer thresholder coef ones localsums adjustedsums "
+    "localstds adjustedstds thresholdedstds"
+)
+_LOSS = Recipe(stale="output_tensor buffer")
+_LIKELIHOOD = Recipe(
+    ("ignoreIndex",),
+    made={"output_tensor": Blank.ONE, "total_weight_tensor": Blank.ONE, "target": Blank.LONG},
+    read=hooks.read_likelihood,
+    takes_indices=True,
+)
+_CROSS_ENTROPY = Recipe(stale="lsm slsm", read=hooks.read_cross_entropy, takes_indices=True)
+
+
+def _each(names: str, recipe: Recipe) -> dict[str, Recipe]:
+    return dict.fromkeys(names.split(), recipe)
+
+
+_NN = {
+    # Containers
+    "Sequential": _SAME,
+    "ConcatTable": Recipe(made={"output": TABLE}),
+    "ParallelTable": _LIST_TO_LIST,
+    **_each("Concat DepthConcat", _CONCAT),
+    "Parallel": Recipe(("inputDimension", "outputDimension"), made={"size": Blank.SIZES}, stale="totalOutputSize"),
+    "MapTable": replace(_LIST_TO_LIST, stale="module sharedparams", read=hooks.read_map, write=hooks.write_map),
+    "gModule": Recipe(read=graph.read, write=graph.write, constructed=False),
+    # Tables
+    **_each("CAddTable CSubTable CDivTable", _FROM_LIST),
+    "CMulTable": replace(_FROM_LIST, stale="tout"),
+    "CMaxTable": Recipe(made={"gradInput": TABLE} | dict.fromkeys(["maxIdx", "mask", "maxVals", "gradMaxVals"], TENSOR), stale="maskByteTensor"),
+    "CMinTable": Recipe(made={"gradInput": TABLE} | dict.fromkeys(["minIdx", "mask", "minVals", "gradMaxVals"], TENSOR), stale="maskByteTensor"),
+    "JoinTable": Recipe(("dimension",), made={"gradInput": TABLE, "size": Blank.SIZES}),
+    "SplitTable": Recipe(("dimension",)),
+    "SelectTable": replace(_FROM_LIST, indices=("index",)),
+    "NarrowTable": replace(_LIST_TO_LIST, indices=("offset",)),
+    "FlattenTable": Recipe(made={"output": TABLE, "gradInput": TABLE, "input_map": TABLE}),
+    **_each("MM DotProduct", Recipe(made={"gradInput": Blank.TENSORS}, stale="buffer")),
+    "PairwiseDistance": Recipe(arguments={"norm": "p"}, made={"gradInput": TABLE, "diff": TENSOR}, stale="outExpand grad ones"),
+    # Shapes
+    **_each("Identity Contiguous SpatialZeroPadding SpatialReflectionPadding SpatialReplicationPadding", _SAME),
+    "View": Recipe(stale="numElements", write=hooks.write_view),
+    "Reshape": Recipe(stale="nelement batchsize", write=hooks.write_reshape),
+    "Squeeze": Recipe(("dim",)),
+    "Unsqueeze": Recipe(("pos",)),
+    "Replicate": Recipe(("dim",)),
+    "Transpose": Recipe(("permutations",)),
+    "Narrow": Recipe(("dimension", "index"), arguments={"index": "offset"}),
+    "Select": Recipe(("dimension", "index")),
+    "Padding": Recipe(("dim", "index"), made={"outputSize": Blank.SIZES}),
+    "PixelShuffle": Recipe(stale="upscaleFactorSquared", write=hooks.write_pixel_shuffle),
+    # Pointwise layers and reductions
+    **_each("Abs Exp Square Tanh Sigmoid Sqrt Power ELU LeakyReLU ReLU6 Threshold HardTanh", _SAME),
+    **_each("AddConstant MulConstant SoftMax LogSoftMax SpatialSoftMax SpatialLogSoftMax", _SAME),
+    "ReLU": Recipe(made={"threshold": 0, "val": 0}),
+    "Clamp": Recipe(arguments={"min_val": "min_value", "max_val": "max_value"}, settings="inplace"),
+    "SoftPlus": Recipe(settings="threshold"),
+    "SoftMin": Recipe(stale="mininput"),
+    "Log": Recipe(stale="inputSize"),
+    "LogSigmoid": Recipe(stale="buffer"),
+    **_each("Sum Mean", _REDUCTION),
+    **_each("Max Min", replace(_REDUCTION, stale="indices")),
+    "Normalize": Recipe(stale="buffer buffer2 norm normp cross"),
+    "Dropout": (Recipe(arguments={"stochastic_inference": "stochasticInference"}, made={"noise": TENSOR}, read=hooks.read_dropout, write=hooks.write_dropout)),
+    "SpatialDropout": Recipe(arguments={"stochastic_inference": "stochasticInference"}, made={"noise": TENSOR}, stale="v2", write=hooks.write_dropout),
+    # Layers with weights
+    "Linear": Recipe(stale="addBuffer", read=hooks.read_linear),
+    "Add": Recipe(made={"_ones": Blank.ONE}, read=hooks.read_add),
+    **_each("CAdd CMul", Recipe(read=hooks.read_sized)),
+    "Mul": _SAME,
+    "PReLU": Recipe(stale="gradWeightBuf gradWeightBuf2"),
+    "LookupTable": Recipe(("paddingValue",), stale="copiedInput", read=hooks.read_lookup, write=hooks.write_lookup, version=4, takes_indices=True),
+    **_each("SpatialConvolution SpatialConvolutionMM SpatialDilatedConvolution SpatialFullConvolution", _CONVOLUTION),
+    **_each("VolumetricConvolution VolumetricDilatedConvolution VolumetricFullConvolution", _CONVOLUTION),
+    **_each("TemporalConvolution SpatialSubSampling", Recipe(write=hooks.write_always_biased)),
+    "SpatialConvolutionMap": Recipe(stale="nInputPlane nOutputPlane groups", read=hooks.read_connections, write=hooks.write_connections),
+    # Pooling, resampling and normalisation
+    **_each("SpatialMaxPooling SpatialDilatedMaxPooling VolumetricMaxPooling", _MAX_POOLING),
+    **_each("TemporalMaxPooling SpatialAdaptiveMaxPooling", Recipe(stale="indices")),
+    "SpatialAveragePooling": replace(_AVERAGE_POOLING, made={"divide": True}),
+    "VolumetricAveragePooling": _AVERAGE_POOLING,
+    "SpatialAdaptiveAveragePooling": _SAME,
+    "SpatialFractionalMaxPooling": Recipe(made={"indices": Blank.LONGS}, settings="newRandomPool", read=hooks.read_fractional, write=hooks.write_fractional),
+    "SpatialMaxUnpooling": Recipe(stale="indices oheight owidth"),
+    "SpatialLPPooling": Recipe(write=hooks.write_lp_pooling),
+    **_each("SpatialUpSamplingNearest SpatialUpSamplingBilinear", _UPSAMPLING),
+    **_each("BatchNormalization SpatialBatchNormalization VolumetricBatchNormalization", _BATCH_NORM),
+    "SpatialCrossMapLRN": Recipe(stale="scale paddedRatio accumRatio"),
+    "SpatialSubtractiveNormalization": replace(_LOCAL, write=hooks.write_subtractive),
+    "SpatialDivisiveNormalization": replace(_LOCAL, write=hooks.write_divisive),
+    "SpatialContrastiveNormalization": replace(_LOCAL, write=hooks.write_contrastive),
+    # Criteria
+    **_each("AbsCriterion MSECriterion SmoothL1Criterion DistKLDivCriterion BCECriterion", _LOSS),
+    **_each("MarginCriterion HingeEmbeddingCriterion", _LOSS),
+    "CosineEmbeddingCriterion": Recipe(made={"gradInput": Blank.TENSORS}, stale="buffer w1 w22 w w32"),
+    **_each("ClassNLLCriterion SpatialClassNLLCriterion", _LIKELIHOOD),
+    "CrossEntropyCriterion": replace(_CROSS_ENTROPY, write=hooks.write_cross_entropy),
+    "MultiCriterion": Recipe(read=hooks.read_combined, write=hooks.write_multi),
+    "ParallelCriterion": replace(_FROM_LIST, read=hooks.read_combined),
+}
+
+#: What cudnn.torch's layers remember of their last input and algorithm. `convert` leaves it on nn's too.
+_PLANS = (
+    "iSize oSize nElem autotunerHash convDescData input_slice output_slice input_offset output_offset weight_offset "
+    "pad stride dilation extraBuffer extraBufferSizeInBytes fmode bdmode bwmode algorithm"
+)
+
+
+def _cudnn(name: str, sizes: Blank = Blank.FOUR_SIZES, made: Any = (), **changes: Any) -> Recipe:
+    """nn's recipe for cudnn.torch's class. A net that was converted has the fields of both."""
+    base = _NN[name]
+    stale = " ".join([base.stale, *base.made, _PLANS, changes.pop("stale", "mode")])
+    return replace(base, made={"iSize": sizes, **dict(made)}, stale=stale, **changes)
+
+
+def _activation(name: str, mode: str, **made: Any) -> Recipe:
+    return _cudnn(name, made={"mode": f"CUDNN_ACTIVATION_{mode}", **made})
+
+
+def _softmax(algorithm: str) -> Recipe:
+    made = {"algorithm": f"CUDNN_SOFTMAX_{algorithm}"}
+    return _cudnn("SoftMax", made=made, stale="", settings="mode", read=hooks.read_cudnn_softmax)
+
+
+def _average(name: str, sizes: Blank) -> Recipe:
+    return _cudnn(name, sizes, stale="", read=hooks.read_cudnn_average, write=hooks.write_cudnn_average)
+
+
+_RNN = Recipe(
+    early=("mode", "bidirectional", "numDirections", "inputMode"),
+    made={"datatype": "CUDNN_DATA_FLOAT", "seqLength": 1, "miniBatch": 1, "seed": 0x01234567, "sync": True}
+    | dict.fromkeys(["reserve", "hiddenOutput", "cellOutput", "gradHiddenInput", "gradCellInput"], TENSOR),
+    stale="workspace dropoutStates dropoutStatesSize inputPacked batchSizes",
+    settings="mode bidirectional numDirections inputMode train",
+    read=hooks.read_rnn,
+)
+_FIVE = Blank.FIVE_SIZES
+
+_CUDNN = {
+    "SpatialFullConvolution": _cudnn("SpatialFullConvolution"),
+    **{name: _cudnn(name, settings="groups") for name in ("SpatialConvolution", "SpatialDilatedConvolution")},
+    **{f"Volumetric{kind}Convolution": _cudnn(f"Volumetric{kind}Convolution", _FIVE) for kind in ("", "Dilated", "Full")},
+    "TemporalConvolution": _cudnn(
+        "TemporalConvolution",
+        made={"dW": 1, "padW": 0, "groups": 1},
+        stale="buffer nInputPlane nOutputPlane kW",
+        write=hooks.write_cudnn_temporal,
+    ),
+    "SpatialMaxPooling": _cudnn("SpatialMaxPooling"),
+    "VolumetricMaxPooling": _cudnn("VolumetricMaxPooling", _FIVE),
+    "SpatialAveragePooling": _average("SpatialAveragePooling", Blank.FOUR_SIZES),
+    "VolumetricAveragePooling": _average("VolumetricAveragePooling", _FIVE),
+    "ReLU": _activation("ReLU", "RELU"),
+    "ClippedReLU": _activation("ReLU", "CLIPPED_RELU"),
+    "Tanh": _activation("Tanh", "TANH", inplace=False),
+    "Sigmoid": _activation("Sigmoid", "SIGMOID", inplace=False),
+    **_each("SoftMax SpatialSoftMax VolumetricSoftMax", _softmax("ACCURATE")),
+    **_each("LogSoftMax SpatialLogSoftMax VolumetricLogSoftMax", _softmax("LOG")),
+    **{
+        f"{kind}BatchNormalization": _cudnn("BatchNormalization", sizes, arguments={"nOutput": "nFeature"})
+        for kind, sizes in [("", Blank.FOUR_SIZES), ("Spatial", Blank.FOUR_SIZES), ("Volumetric", _FIVE)]
+    },
+    **_each("SpatialCrossMapLRN SpatialDivisiveNormalization", _cudnn("SpatialCrossMapLRN")),
+    **{name: replace(_RNN, ours=f"nn.{name}") for name in ("RNN", "RNNReLU", "RNNTanh", "LSTM", "GRU", "BLSTM", "BGRU")},
+    "SpatialCrossEntropyCriterion": replace(
+        _CROSS_ENTROPY, write=hooks.write_spatial_cross_entropy, ours="nn.SpatialCrossEntropyCriterion"
+    ),
+    "VolumetricCrossEntropyCriterion": replace(
+        _CROSS_ENTROPY, write=hooks.write_volumetric_cross_entropy, ours="nn.VolumetricCrossEntropyCriterion"
+    ),
+}
+
+#: Retired classes, and those of well-known projects. Torch7 itself could not load them, so they are not written.
+_READ_ONLY = {
+    "nn.SpatialPadding": Recipe(ours="nn.SpatialZeroPadding"),
+    "nn.SpatialClassifier": Recipe(
+        stale="classifier inputF inputT outputF outputT gradInputF gradInputT gradOutputF gradOutputT"
+    ),
+    "nn.Inception": Recipe(stale="module depthConcat transfer pool config"),
+    "nn.InstanceNormalization": Recipe(
+        stale="bn running_mean running_var prev_N prev_batch_size", read=hooks.read_instance_norm
+    ),
+    "nn.ShaveImage": _SAME,
+    "nn.TotalVariation": Recipe(stale="x_diff y_diff"),
+    "OneHot": Recipe(ours="nn.OneHot", takes_indices=True),
+    "w2nn.LeakyReLU": Recipe(stale="negative"),
+    "w2nn.InplaceClip01": _SAME,
+    "w2nn.ScaleTable": Recipe(stale="scale grad_tmp"),
+    "w2nn.AuxiliaryLossTable": Recipe(("i",), stale="output_table output_tensor"),
+}
+
+RECIPES = {
+    **{f"nn.{name}": replace(recipe, stale=f"{recipe.stale} iSize autotunerHash") for name, recipe in _NN.items()},
+    **{f"cudnn.{name}": recipe for name, recipe in _CUDNN.items()},
+    **{name: replace(recipe, writable=False) for name, recipe in _READ_ONLY.items()},
+}
+
+
+def name_for(module: Any, name: str) -> str:
+    """The class to write a module as, given that of its own name. Of Torch7's, only one has each of these options."""
+    if name in ("nn.SpatialConvolution", "nn.SpatialDilatedConvolution") and module.groups > 1:
+        return name.replace("nn.", "cudnn.")
+    if name == "cudnn.SpatialAveragePooling" and not module.count_include_pad:
+        return "nn.SpatialAveragePooling"
+    return name

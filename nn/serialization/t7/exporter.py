@@ -17,7 +17,7 @@ from nn.serialization.errors import shown
 from nn.serialization.lua import LuaFunction, LuaKey
 from nn.serialization.state import fields_of, plain
 from nn.serialization.t7.building import PREFIX, argument_names
-from nn.serialization.t7.catalogue import RECIPES, SETTINGS, name_for
+from nn.serialization.t7.catalogue import RECIPES, name_for
 from nn.serialization.t7.recipe import PARAMETERS, STORED, Blank, Fields, Part, Unwritable, to_lua
 from nn.serialization.t7.values import Elements, Function, Object, Table
 from nn.serialization.t7.writing import tensor_class, written_type
@@ -117,9 +117,8 @@ class Exporter:
     def _part(self, component: Any, trail: Trail, dtype: DType) -> Part:
         name = name_for(component, _torch7_names()[type(component)])
         recipe = RECIPES[name]
-        wanted = (*argument_names(type(component)), *SETTINGS)
+        wanted = (*argument_names(type(component)), *recipe.settings.split())
         fields = {key: getattr(component, key) for key in wanted if hasattr(component, key)} | fields_of(component)
-        fields = {key: value for key, value in fields.items() if not callable(value) or not _is_method(value)}
         for parameter, gradient in PARAMETERS.items():
             if isinstance(component, Module) and fields.get(parameter) is not None and fields.get(gradient) is None:
                 fields[gradient] = np.zeros(fields[parameter].shape, dtype)
@@ -128,7 +127,6 @@ class Exporter:
                 self._apart[id(slot.value)] = slot.value, slot.value.astype(dtype, copy=False)[...]
             if id(slot.value) in self._apart:
                 fields[key] = self._apart[id(slot.value)][1]
-        fields |= {theirs: fields.pop(ours) for theirs, ours in recipe.renamed.items() if ours in fields}
         fields |= {key: to_lua(fields[key]) for key in recipe.indices if fields.get(key) is not None}
         try:
             if recipe.write is not None:
@@ -140,10 +138,6 @@ class Exporter:
                 self._apart.setdefault(id(array), (array, array))
         others = fields.pop(PREFIX + "items", {})
         return Part(name, {key.removeprefix(PREFIX): value for key, value in fields.items()} | others)
-
-
-def _is_method(value: Any) -> bool:
-    return hasattr(value, "__self__")
 
 
 def _completed(part: Part, dtype: DType) -> tuple[int, Fields]:

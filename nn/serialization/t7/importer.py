@@ -7,19 +7,16 @@ import numpy as np
 
 from nn.component import Component
 from nn.serialization.classes import Unknown, blank, own_classes, own_names, registered
-from nn.serialization.errors import FormatError, blaming_the_file, shown
+from nn.serialization.errors import blaming_the_file, shown
 from nn.serialization.lua import LuaFunction, LuaKey
-from nn.serialization.t7 import graph
 from nn.serialization.t7.building import Builder
 from nn.serialization.t7.catalogue import RECIPES
 from nn.serialization.t7.recipe import Fields, Recipe
+from nn.serialization.t7.rewriting import rewrite, unwrapped
 from nn.serialization.t7.values import TENSORS, Elements, Function, Object, Table
 from nn.serialization.tree import children_first
 from pycudnn import dtypes
 from pycudnn.dtypes import DType
-
-#: Classes that only say where a net runs. The net within takes their place.
-_WRAPPERS = ("nn.DataParallelTable", "nn.GPU")
 
 
 class Importer:
@@ -38,7 +35,7 @@ class Importer:
         while self._waiting:
             self._fill(*self._waiting.popleft())
         for source, instance, recipe, fields in sorted(self._objects, key=lambda entry: entry[0].rank):
-            with blaming_the_file(f"its {shown(source.name)} is damaged, or of a kind that we lack"):
+            with blaming_the_file(f"its {shown(source.name)} is damaged, or of a kind that is not supported"), np.errstate(all="ignore"):
                 self._builder.build(instance, recipe, fields)
             self.instances.append(instance)
         with blaming_the_file("its modules are damaged"):
@@ -49,7 +46,7 @@ class Importer:
         if not isinstance(value, Table | Object | Function | Elements):
             return value
         if id(value) not in self._made:
-            inner = _unwrapped(value)
+            inner = unwrapped(value)
             self._made[id(value)] = value, self._blank(value) if inner is value else self._value(inner)
         return self._made[id(value)][1]
 
@@ -62,6 +59,8 @@ class Importer:
         elif isinstance(value, Function):
             made = LuaFunction(value.bytecode, None)
         else:
+            with blaming_the_file(f"its {shown(value.name)} is damaged"):
+                rewrite(value)
             made = blank(_class_and_recipe(value)[0], value.name)
         self._waiting.append((value, made))
         return made
@@ -92,9 +91,6 @@ class Importer:
         """What is dropped is never converted, so the classes within it are not counted as unknown."""
         named = source.table.named()
         if recipe is not None:
-            if source.name == "nn.gModule":
-                with blaming_the_file("its nn.gModule is damaged"):
-                    named["wiring"] = graph.wiring(named)
             for name in {*recipe.made, *recipe.stale.split()} - {"output", "gradInput"}:
                 named.pop(name, None)
         fields = {name: self._value(value) for name, value in named.items()}
@@ -110,17 +106,6 @@ def _class_and_recipe(source: Object) -> tuple[type, Recipe | None]:
     if recipe := RECIPES.get(source.name):
         return own_classes()[recipe.ours or source.name], recipe
     return Unknown, None
-
-
-def _unwrapped(value: Any) -> Any:
-    for _ in range(8):
-        if not isinstance(value, Object) or value.name not in _WRAPPERS or registered(value.name):
-            return value
-        modules = value.table.named().get("modules")
-        if not isinstance(modules, Table) or not modules.sequence():
-            raise FormatError(f"its {value.name} holds no net")
-        value = modules.sequence()[0]
-    raise FormatError("a DataParallelTable or a GPU holds itself")
 
 
 def _declared_type(source: Object) -> DType:

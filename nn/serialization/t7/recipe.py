@@ -10,8 +10,6 @@ Fields = dict[str, Any]
 PARAMETERS = {"weight": "gradWeight", "bias": "gradBias"}
 #: The arrays that are taken from a file as they lie, without a copy.
 STORED = (*PARAMETERS, *PARAMETERS.values(), "running_mean", "running_var")
-#: A reading hook may put a constructor's positional arguments under this key.
-POSITIONAL = "*"
 
 
 class Blank(Enum):
@@ -37,8 +35,14 @@ class Recipe:
 
     #: Fields that count from 1, by Torch7's names.
     indices: tuple[str, ...] = ()
-    #: Our name for a field, by Torch7's.
-    renamed: Mapping[str, str] = field(default_factory=dict)
+    #: For a field, the argument of our constructor that sets it, if that has another name.
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    #: Fields that our constructor relies on but does not take.
+    early: tuple[str, ...] = ()
+    #: False if the fields are only assigned.
+    constructed: bool = True
+    #: Fields that Torch7 needs and that ours may leave to the class's default, separated by spaces.
+    settings: str = ""
     #: Fields that Torch7 needs and we do not. They are written, and dropped on reading.
     made: Mapping[str, Any] = field(default_factory=dict)
     #: More that are dropped on reading, separated by spaces.

@@ -55,6 +55,10 @@ class Table:
     def listing(cls, items: Any) -> "Table":
         return cls(list(enumerate(items, 1)))
 
+    @classmethod
+    def having(cls, fields: dict[str, Any]) -> "Table":
+        return cls([pair for pair in fields.items() if pair[1] is not None])
+
     def named(self) -> dict[str, Any]:
         return {key: value for key, value in self.pairs if isinstance(key, str)}
 
