@@ -28,7 +28,7 @@ from nn.serialization.t7.catalogue import RECIPES
 from nn.serialization.t7.reader import parse
 from nn.serialization.t7.values import Elements, Object, Table
 from nn.serialization.views import Storage, alone
-from specimens import torch7_specimens
+from file_specimens import torch7_specimens
 
 NUMBERS = [0, 1, -1, 2, 3, 4, 7, 8, 255, 10**4, 10**6, 10**8, 2**31 - 1, -(2**31), 2**32, 2**40, 2**62, -(2**63)]
 ODD = [None, True, False, 0.5, -0.5, 1e300, "", "text", "weight", "modules", "nn.Linear", "float16", "\x1b[2J"]
