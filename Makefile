@@ -5,7 +5,7 @@ ARGS ?=
 
 with = python=$$($(PYTHON) tools/environment.py $(1)) && PYTHONPATH=. "$$python"
 
-.PHONY: demo test lint benchmark info
+.PHONY: demo test fuzz lint benchmark info
 
 demo:
 	@$(call with,images $(CUDA)) examples/dcgan.py $(ARGS)
@@ -14,6 +14,10 @@ test:
 	@$(call with,test $(CUDA)) -m pytest -n auto --maxprocesses 8 $(ARGS)
 	@# These need the card to themselves. Status 5 says that ARGS selects none of them.
 	@$(call with,test $(CUDA)) -m pytest $(ARGS) -m alone -n 0 -s || [ $$? -eq 5 ]
+
+fuzz:
+	@$(call with,test) tests/fuzz.py t7 $(ARGS)
+	@$(call with,test) tests/fuzz.py native $(ARGS)
 
 lint:
 	@$(call with,lint test) -m ruff check .

@@ -1,5 +1,6 @@
 """Loading large models, from the page cache. These cases need no GPU: `python -m benchmarks.files` runs only them."""
 
+import itertools
 import multiprocessing
 import re
 import statistics
@@ -36,30 +37,30 @@ def _model(convolutions: int, width: int) -> nn.Sequential:
     return net.add(nn.View(256 * 49)).add(nn.Linear(256 * 49, width)).evaluate()
 
 
-def _ascii(net: nn.Sequential) -> Iterator[str]:
-    """The lines that Torch7 writes in ASCII mode, for the fields that matter."""
-    numbers = iter(range(1, 2**31))
+def _ascii(value: object, numbers: Iterator[int]) -> Iterator[object]:
+    """The lines that Torch7 writes in ASCII mode. Gradients are left out, since zeros are quick to parse."""
 
-    def head(name: str) -> Iterator[object]:
-        yield from (4, next(numbers), 3, "V 1", len(name), name)
+    def head(name: str) -> tuple[object, ...]:
+        return 4, next(numbers), 3, "V 1", len(name), name
 
-    def lines(value: object) -> Iterator[object]:
-        if isinstance(value, nn.Module):
-            names = (*vars(value), "weight", "bias", "running_mean", "running_var", "gradInput")
-            fields = {name: getattr(value, name) for name in names if name[0] != "_" and name != "output"}
-            yield from (*head(f"nn.{type(value).__name__}"), *lines(fields | {"gradInput": {}}))
-        elif isinstance(value, np.ndarray):
-            strides = [stride // 4 for stride in value.strides]
-            yield from (*head("torch.FloatTensor"), value.ndim, *(" ".join(map(str, n)) for n in (value.shape, strides)))
-            yield from (1, *head("torch.FloatStorage"), value.size, " ".join(map("{:.9g}".format, value.ravel().tolist())))
-        elif isinstance(value, dict | list | tuple):
-            pairs = value.items() if isinstance(value, dict) else enumerate(value, 1)
-            kept = [(key, item) for key, item in pairs if item is not None]
-            yield from (3, next(numbers), len(kept), *(line for pair in kept for part in pair for line in lines(part)))
-        else:
-            yield from (2, len(value), value) if isinstance(value, str) else (5, int(value)) if isinstance(value, bool) else (1, value)
-
-    return (f"{line}\n" for line in lines(net))
+    if isinstance(value, nn.Module):
+        names = (*vars(value), "weight", "bias", "running_mean", "running_var")
+        fields = {name: getattr(value, name) for name in names if name[0] != "_" and "grad" not in name}
+        yield from (*head(f"nn.{type(value).__name__}"), *_ascii(fields | {"output": None}, numbers))
+    elif isinstance(value, np.ndarray):
+        sizes = (" ".join(map(str, sizes)) for sizes in (value.shape, [stride // 4 for stride in value.strides]))
+        yield from (*head("torch.FloatTensor"), value.ndim, *sizes, 1, *head("torch.FloatStorage"), value.size)
+        yield " ".join(map("{:.9g}".format, value.ravel().tolist()))
+    elif isinstance(value, dict | list | tuple):
+        pairs = [
+            pair for pair in (value.items() if isinstance(value, dict) else enumerate(value, 1)) if pair[1] is not None
+        ]
+        yield from (3, next(numbers), len(pairs))
+        yield from (line for pair in pairs for item in pair for line in _ascii(item, numbers))
+    elif isinstance(value, str):
+        yield from (2, len(value), value)
+    else:
+        yield from (5, int(value)) if isinstance(value, bool) else (1, value)
 
 
 def _resident(name: str) -> int:
@@ -90,7 +91,7 @@ def measure(kind: str) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"model.{kind}")
         if kind == "ascii":
-            path.write_text("".join(_ascii(net)))
+            path.write_text("".join(f"{line}\n" for line in _ascii(net, itertools.count(1))))
         else:
             nn.save(path, net)
         check("the loaded model's output", nn.load(path).forward(x), net.forward(x), 0)
@@ -120,7 +121,8 @@ def main() -> None:
         size, (wall, processor), (floor, floor_processor), peak = measure(kind)
         print(
             f"{name:<15}{size / 1e6:.0f} MB in {wall:.3f} s, {size / 1e6 / wall:.0f} MB/s; {wall / floor:.2f}x "
-            f"numpy.fromfile ({processor / floor_processor:.2f}x in processor time); {peak / size:.2f}x its size in memory"
+            f"numpy.fromfile ({processor / floor_processor:.2f}x in processor time); "
+            f"{peak / size:.2f}x its size in memory"
         )
 
 

@@ -81,6 +81,7 @@ _OTHERS = {
     "w2nn.InplaceClip01": (lambda: nn.w2nn.InplaceClip01(), IMAGE),
     "w2nn.ScaleTable": (lambda: nn.w2nn.ScaleTable(), [IMAGE, (2, 4, 1, 1)]),
     "w2nn.AuxiliaryLossTable": (lambda: nn.w2nn.AuxiliaryLossTable(1).evaluate(), [IMAGE, FLOW]),
+    "ClippedReLU": (lambda: nn.ClippedReLU(0.5), IMAGE),
     "SoftMin": (lambda: nn.SoftMin(), IMAGE),
     "LogSigmoid": (lambda: nn.LogSigmoid(), IMAGE),
     "Dropout": (lambda: nn.Dropout(0.3, True, False, True).evaluate(), IMAGE),
@@ -88,29 +89,42 @@ _OTHERS = {
     "SpatialSubSampling": (lambda: nn.SpatialSubSampling(4, 3, 2, 2, 1), IMAGE),
     "SpatialConvolutionMap": (lambda: nn.SpatialConvolutionMap(_TABLE, 3, 2), IMAGE),
     "SpatialFractionalMaxPooling": (lambda: nn.SpatialFractionalMaxPooling(2, 3, 4, 2), IMAGE),
-    "SpatialFractionalMaxPooling-fixed": (lambda: nn.SpatialFractionalMaxPooling(2, 2, 0.5, 0.7).fixPoolingRegions(), IMAGE),
+    "SpatialFractionalMaxPooling-fixed": (
+        lambda: nn.SpatialFractionalMaxPooling(2, 2, 0.5, 0.7).fixPoolingRegions(),
+        IMAGE,
+    ),
     "SpatialConvolution-groups": (lambda: nn.SpatialConvolution(4, 6, 3, 2, groups=2), IMAGE),
     "SpatialMaxPoolingNHWC": (lambda: nn.SpatialMaxPoolingNHWC(2, 2, dilationW=2), IMAGE),
     "Im2Col": (lambda: nn.Im2Col(3, 2), IMAGE),
     "Col2Im": (lambda: sequential(nn.Im2Col(3, 2), nn.Col2Im(8, 6)), IMAGE),
     "Interpolation": (lambda: nn.Interpolation(), [IMAGE, FLOW]),
     "FilterInterpolation": (lambda: nn.FilterInterpolation(), [IMAGE, FLOW, (2, 16, 6, 8)]),
-    "FlowProjection": (lambda: nn.FlowProjection(True), FLOW),
+    "FlowProjection": (lambda: nn.FlowProjection(False), FLOW),
     "DepthFlowProjection": (lambda: nn.DepthFlowProjection(False), [FLOW, np.full((2, 1, 6, 8), 0.5)]),
     "GaborOrientationFilter": (lambda: nn.GaborOrientationFilter(nn.gaborFilterBank(2, 4, 3, 3)), (2, 1, 4, 3, 3)),
     "SpatialGaborConvolution": (lambda: nn.SpatialGaborConvolution(1, 2, 3, 3, nScale=2), IMAGE),
     "RNN": (_bidirectional_tanh, FRAMES),
-    **{name: (lambda name=name: getattr(nn, name)(4, 3, 2, True), FRAMES) for name in ("RNNReLU", "RNNTanh", "GRU", "BLSTM", "BGRU")},
+    **{
+        name: (lambda name=name: getattr(nn, name)(4, 3, 2, True), FRAMES)
+        for name in ("RNNReLU", "RNNTanh", "GRU", "BLSTM", "BGRU")
+    },
     "LSTM": (lambda: nn.LSTM(4, 3, 2, False, 0.5, True), FRAMES),
-    "SpatialCrossEntropyCriterion": (lambda: nn.SpatialCrossEntropyCriterion([1, 2, 3, 4], False, 1), IMAGE, np.arange(96).reshape(2, 6, 8) % 4),
-    "VolumetricCrossEntropyCriterion": (lambda: nn.VolumetricCrossEntropyCriterion([1, 2, 3, 4], False), VOLUME, np.arange(120).reshape(2, 3, 4, 5) % 4),
+    "SpatialCrossEntropyCriterion": (
+        lambda: nn.SpatialCrossEntropyCriterion([1, 2, 3, 4], False, 1),
+        IMAGE,
+        np.arange(96).reshape(2, 6, 8) % 4,
+    ),
+    "VolumetricCrossEntropyCriterion": (
+        lambda: nn.VolumetricCrossEntropyCriterion([1, 2, 3, 4], False),
+        VOLUME,
+        np.arange(120).reshape(2, 3, 4, 5) % 4,
+    ),
 }
 _CUDNN = {
     "SpatialConvolution": (4, 6, 3, 2, 1, 2, 1, 0, 2),
     "SpatialDilatedConvolution": (4, 2, 2, 2, 1, 1, 1, 0, 2, 1),
     "TemporalConvolution": (4, 3, 3, 2, 1),
     "SpatialAveragePooling": (3, 2, None, None, 1),
-    "ClippedReLU": (0.5,),
     "SpatialCrossMapLRN": (3, 0.1),
     "SpatialDivisiveNormalization": (3, 0.1, 0.5, 3),
     **dict.fromkeys(["BatchNormalization", "SpatialBatchNormalization", "VolumetricBatchNormalization"], (4, 0.01)),
@@ -121,7 +135,9 @@ for _name, _arguments in _CUDNN.items():
     _shape = {"Vol": VOLUME, "Tem": FRAMES, "Bat": (3, 4)}.get(_name[:3], IMAGE)
     _OTHERS[f"cudnn.{_name}"] = lambda name=_name, arguments=_arguments: getattr(nn.cudnn, name)(*arguments), _shape
 
-_CASES = [case for kind in ("modules", "criteria") for case in json.loads((recorded.TORCH7 / f"{kind}.json").read_text())]
+_CASES = [
+    case for kind in ("modules", "criteria") for case in json.loads((recorded.TORCH7 / f"{kind}.json").read_text())
+]
 SPECIMENS = {case["name"]: _from_recording(case) for case in _CASES} | {
     name: Specimen(make, lambda shapes=shapes: _values(shapes)) for name, (make, *shapes) in _OTHERS.items()
 }

@@ -1,6 +1,6 @@
 """Feed the readers damaged files. Each must load or raise nn.FormatError, quickly and within a cap on memory.
 
-    python tests/fuzz.py {t7,native} [--seconds 600] [--seed 1] [--gigabytes 2]
+python tests/fuzz.py {t7,native} [--seconds 600] [--seed 1] [--gigabytes 2]
 """
 
 import argparse
@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import nn
+from file_specimens import torch7_specimens
 from helpers import DATA
 from nn.serialization import native, read
 from nn.serialization.native import container
@@ -28,7 +29,6 @@ from nn.serialization.t7.catalogue import RECIPES
 from nn.serialization.t7.reader import parse
 from nn.serialization.t7.values import Elements, Object, Table
 from nn.serialization.views import Storage, alone
-from file_specimens import torch7_specimens
 
 NUMBERS = [0, 1, -1, 2, 3, 4, 7, 8, 255, 10**4, 10**6, 10**8, 2**31 - 1, -(2**31), 2**32, 2**40, 2**62, -(2**63)]
 ODD = [None, True, False, 0.5, -0.5, 1e300, "", "text", "weight", "modules", "nn.Linear", "float16", "\x1b[2J"]

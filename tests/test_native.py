@@ -93,7 +93,15 @@ def test_options_from_argparse(again, tmp_path):
 @pytest.mark.parametrize("dtype", sorted(pycudnn.dtypes.C_NAMES, key=str), ids=str)
 def test_arrays_of_every_type(dtype, again, rng):
     base = (rng.random((3, 4, 5)) * 100).astype(dtype)
-    arrays = [base.copy(), base.copy().T, base.copy()[::-1, 1::2], base[:0], np.array(base[0, 0, 0]), base, base[::-1, 1]]
+    arrays = [
+        base.copy(),
+        base.copy().T,
+        base.copy()[::-1, 1::2],
+        base[:0],
+        np.array(base[0, 0, 0]),
+        base,
+        base[::-1, 1],
+    ]
     for loaded, array in zip(again(arrays), arrays, strict=True):
         assert type(loaded) is np.ndarray and loaded.dtype == dtype and loaded.flags.writeable
         np.testing.assert_array_equal(loaded, array, strict=True)
@@ -138,7 +146,13 @@ def test_identity_cycles_and_depth(again):
 
 
 def test_tensors_with_one_name_stay_apart(again):
-    value = {"a.b": np.zeros(1), "a": {"b": np.ones(1)}, "__metadata__": np.full(1, 2), 1: np.full(1, 3), "1": np.full(1, 4)}
+    value = {
+        "a.b": np.zeros(1),
+        "a": {"b": np.ones(1)},
+        "__metadata__": np.full(1, 2),
+        1: np.full(1, 3),
+        "1": np.full(1, 4),
+    }
     assert repr(again(value)) == repr(value)
 
 
@@ -341,7 +355,9 @@ def train(state, device, steps, step=lambda function: function):
         net.zeroGradParameters()
         loss = criterion.forward(net.forward(nn.normal(x)), target)
         scaler = config.get("lossScaler")
-        net.backward(x, scaler.backward(criterion, net.output, target) if scaler else criterion.backward(net.output, target))
+        net.backward(
+            x, scaler.backward(criterion, net.output, target) if scaler else criterion.backward(net.output, target)
+        )
         return loss, gradients
 
     update = step(lambda: getattr(nn.optim, state["method"])(feval, parameters, config)[1][0])

@@ -96,7 +96,19 @@ def test_a_stored_file_still_gives_its_results(version):
     assert repr(stored["data"]) == repr(DATA_OF_EVERY_KIND)
 
 
-DATA_OF_EVERY_KIND = [None, True, 2**70, 0.5, -np.inf, "\xe9", b"\xff", (1, (2,)), {3: {4}}, np.float32(1.5), np.dtype("int8")]
+DATA_OF_EVERY_KIND = [
+    None,
+    True,
+    2**70,
+    0.5,
+    -np.inf,
+    "\xe9",
+    b"\xff",
+    (1, (2,)),
+    {3: {4}},
+    np.float32(1.5),
+    np.dtype("int8"),
+]
 
 
 def write_stored_file():

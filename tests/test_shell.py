@@ -74,6 +74,14 @@ def test_several_inputs_and_outputs(shell):
     close(list(np.load("y.npz").values()), [arrays["output_1"], arrays["output_2"]], 1e-5)
 
 
+def test_training_mode_normalises_one_image_by_itself(shell):
+    nn.save("net", nn.SpatialBatchNormalization(1, 0, affine=False).evaluate())
+    np.save("x.npy", [[[[3, 7]]]])
+    for options, want in ((), [3, 7]), (("--train",), [-1, 1]):
+        shell("run", "net", "x.npy", "-o", "y.npy", *options)
+        close(np.load("y.npy").ravel(), np.array(want), 1e-6)
+
+
 def test_indices_stay_whole(shell):
     nn.save("table", table := nn.LookupTable(5000, 2).half())
     np.save("x.npy", [4097, 0])

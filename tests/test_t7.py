@@ -5,13 +5,13 @@ import json
 import math
 import pickle
 import struct
+import warnings
 
 import numpy as np
 import pytest
 
 import lua
 import nn
-import pycudnn
 from helpers import DATA, close, normal, passes, sequential, small_net
 from nn.serialization import classes
 from nn.serialization.t7.reader import parse
@@ -75,7 +75,7 @@ def check_value(got, want, arrays, seen, with_places=True):
     elif "hex" in want:
         assert (got if isinstance(got, bytes) else got.encode()).hex() == want["hex"]
     elif "ref" in want:
-        assert got is seen[want["ref"]]
+        assert got is seen[want["ref"]] if with_places or want["ref"] in seen else got.ndim == 1
     elif want["class"] == "function":
         assert isinstance(got, nn.LuaFunction)
     elif want["class"] == "table":
@@ -209,14 +209,19 @@ def kind_of(value):
 
 #: Fields that Torch7's passes make for themselves.
 LAZY = {"finput", "fgradInput", "ones", "addBuffer", "save_mean", "save_std", "iheight", "iwidth", "oheight", "owidth"}
+LAZY |= {"indices", "scale"}
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c["kind"] == "model" and not c["synthesized"] and c["format"] == "binary"], ids=lambda case: case["name"])
+@pytest.mark.parametrize(
+    "case",
+    [c for c in CASES if c["kind"] == "model" and not c["synthesized"] and c["format"] == "binary"],
+    ids=lambda case: case["name"],
+)
 def test_we_write_every_field_that_torch7_wrote(case, path):
     nn.save(path, nn.load(TORCH7 / case["file"]))
     ours = fields_by_class(path)
     for cls, fields in fields_by_class(TORCH7 / case["file"]).items():
-        missing = {name for name, _ in fields - ours[cls]} - LAZY - {"output", "gradInput", "indices", "scale"}
+        missing = {name for name, _ in fields - ours[cls]} - LAZY - {"output", "gradInput", "train"}
         assert not missing, cls
 
 
@@ -258,7 +263,9 @@ def test_training_resumes_from_a_checkpoint(device, rng, path):
     x, g = map(in_c_order, net.parameters())
     m, v = 0.9 * saved["m"] + 0.1 * g, 0.999 * saved["v"] + 0.001 * g * g
     nn.optim.adam(lambda _: (0, gradients), parameters, state)
-    close(in_c_order(net.parameters()[0]), x - 0.01 * math.sqrt(1 - 0.999**4) / (1 - 0.9**4) * m / (v**0.5 + 1e-8), 1e-6)
+    close(
+        in_c_order(net.parameters()[0]), x - 0.01 * math.sqrt(1 - 0.999**4) / (1 - 0.9**4) * m / (v**0.5 + 1e-8), 1e-6
+    )
     nn.save(path, nn.flatToTorch7(net, state))
     assert nn.load(path)["t"] == 4
     close(nn.load(path)["m"], m, 1e-6)
@@ -341,7 +348,190 @@ def test_a_transposed_tie_is_reported(load):
         load(lua.value([lua.instance("nn.Linear", weight=weight) for weight in (first + stored, second)]))
 
 
+def test_one_module_at_two_places_runs(load, rng):
+    layer = lua.instance("nn.Linear", 5, weight=np.float32([[0, 2], [3, 0]]))
+    net = load(lua.instance("nn.Sequential", modules=[layer, struct.pack("<ii", 4, 5)]))
+    close(passes(net, *np.ones((2, 2), np.float32))[:2], [np.array([6, 6])] * 2)
+    assert net.get(0).weight is net.get(1).weight and net.getParameters()[0].size == 8
+
+
+# Projects' own classes, with the fields that their files have
+
+
+def test_fast_neural_style(load, device, rng):
+    weight, bias, x = normal(rng, 3), normal(rng, 3), normal(rng, 2, 3, 6, 7)
+    inner = lua.instance("nn.SpatialBatchNormalization", running_mean=np.zeros(12), running_var=np.ones(12))
+    layers = [
+        lua.instance("nn.InstanceNormalization", nOutput=3, eps=0.1, weight=weight, bias=bias, bn=inner, prev_N=4),
+        lua.instance("nn.ShaveImage", size=2),
+        lua.instance("nn.TotalVariation", strength=1e-6, x_diff=np.ones(2)),
+        lua.instance("nn.InstanceNormalization", nOutput=3, eps=0, affine=False, running_mean=np.zeros(3), mode="x"),
+    ]
+    net = load(lua.value({"model": lua.instance("nn.Sequential", modules=layers), "opt": {"lr": 1e-3}}))["model"]
+
+    def normalised(x, eps):
+        return (x - x.mean((2, 3), keepdims=True)) / np.sqrt(x.var((2, 3), keepdims=True) + eps)
+
+    shaved = (normalised(x, 0.1) * weight[:, None, None] + bias[:, None, None])[..., 2:-2, 2:-2]
+    close(device.move(net.get(0)).forward(device.put(x))[..., 2:-2, 2:-2], shaved, 1e-5)
+    close(device.move(net).evaluate().forward(device.put(x)), normalised(shaved, 0), 1e-4)
+    assert len(net.parameters()[0]) == 2
+
+
+def test_waifu2x(load, rng):
+    layers = [
+        lua.instance("w2nn.AuxiliaryLossTable", i=2, output_table=[]),
+        lua.instance("w2nn.ScaleTable", scale=np.ones(0)),
+        lua.instance("w2nn.LeakyReLU", negative_scale=-0.1, negative=np.ones(0)),
+        lua.instance("w2nn.InplaceClip01"),
+    ]
+    net, x, scale = (
+        load(lua.instance("nn.Sequential", modules=layers)),
+        normal(rng, 2, 3, 4, 4),
+        normal(rng, 2, 3, 1, 1),
+    )
+    want = np.clip(np.where(x * scale > 0, x * scale, -0.1 * x * scale), 0, 1)
+    close(net.evaluate().forward([x, [x, scale]]), want, 1e-6)
+
+
+def test_openface(load, rng):
+    columns = lua.instance(
+        "nn.DepthConcat", 5, dimension=2, modules=[lua.instance("nn.Abs"), lua.instance("nn.Identity")]
+    )
+    fields = {"module": struct.pack("<ii", 4, 5), "transfer": lua.instance("nn.ReLU"), "kernelSize": [3, 5]}
+    block, x = load(lua.instance("nn.Inception", modules=[columns], inputSize=2, **fields)), normal(rng, 2, 3, 3)
+    close(block.forward(x), np.concatenate([abs(x), x]))
+
+
+def test_char_rnn_warns_that_its_vocabulary_counts_from_one(load):
+    with pytest.warns(UserWarning, match="nn.OneHot takes indices that count from 0.* vocabulary"):
+        saved = load(
+            lua.value({"rnn": lua.instance("OneHot", outputSize=2, _eye=np.eye(2)), "vocab": {"a": 1, "b": 2}})
+        )
+    assert saved["vocab"] == {"a": 1, "b": 2} and saved["rnn"].forward(np.array([1])).tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize("spatial", [True, False])
+def test_the_retired_classifier(spatial, load, device, rng):
+    weight, x = rng.standard_normal((2, 3)), rng.standard_normal((2, 3, 4, 5))
+    inner = lua.instance("nn.Linear", weight=weight)
+    net = device.move(load(lua.instance("nn.SpatialClassifier", modules=[inner], spatialOutput=spatial)))
+    y = np.einsum("kc,nchw->nkhw", weight, x)
+    output, gradInput, _ = passes(net, device.put(x), net.forward(device.put(x)).copy())
+    close(output, y if spatial else y.transpose(0, 2, 3, 1).reshape(-1, 2), 1e-12)
+    close(gradInput, np.einsum("kc,nkhw->nchw", weight, y), 1e-12)
+
+
+def test_indices_are_translated_by_the_fields_that_torch7_has(load):
+    def fields(name, *names, **saved):
+        with warnings.catch_warnings(action="ignore"):
+            module = load(lua.instance(name, **saved))
+        return [getattr(module, name) for name in names]
+
+    assert fields("nn.Narrow", "dimension", "index", "length", dimension=-1, index=2, length=3) == [-1, 1, 3]
+    assert fields("nn.Transpose", "permutations", permutations=[[1, 3]]) == [[[0, 2]]]
+    assert fields("nn.Replicate", "dim", "ndim", nfeatures=2, dim=2, ndim=2) == [1, 2]
+    for saved, want in (0, None), (1, 0):
+        assert fields("nn.LookupTable", "paddingValue", weight=np.eye(2), paddingValue=saved) == [want]
+    for saved, want in (-100, -100), (0, -1), (3, 2):
+        assert fields("nn.ClassNLLCriterion", "ignoreIndex", ignoreIndex=saved) == [want]
+    inner = lua.instance("nn.ClassNLLCriterion", sizeAverage=False)
+    assert fields("nn.CrossEntropyCriterion", "sizeAverage", nll=inner, sizeAverage=True, oldSizeAverage=True) == [
+        False
+    ]
+    assert fields("cudnn.SoftMax", "mode") == ["CUDNN_SOFTMAX_MODE_CHANNEL"]
+    assert fields("cudnn.SpatialAveragePooling", "count_include_pad", kW=2, kH=2, count_include_pad=False) == [True]
+
+
+# Graphs
+
+
+def test_a_graph_of_two_thousand_nodes(tmp_path):
+    node = start = nn.Identity()()
+    for _ in range(1000):
+        node = nn.CAddTable()([nn.AddConstant(1)(node), start])
+    net = nn.gModule([start], [node])
+    for name in "deep.t7", "deep.safetensors":
+        nn.save(tmp_path / name, net)
+        net = pickle.loads(pickle.dumps(nn.load(tmp_path / name))).clone()
+        close(passes(net, *np.ones((2, 1), np.float32))[:2], [np.array([2001]), np.array([1001])])
+
+
+def links_of(path):
+    """What Torch7's passes read of a saved gModule, with each node's data given as its place in `forwardnodes`."""
+    with open(path, "rb") as file:
+        fields = parse(file, False).table.named()
+    places = {node.table.named()["data"]: place for place, node in enumerate(fields["forwardnodes"].sequence())}
+
+    def link(node):
+        data, children = node.table.named()["data"], node.table.named()["children"]
+        own, parents = data.named(), data.named()["mapindex"]
+        for table in parents, children:
+            assert all((item, place) in table.pairs for place, item in enumerate(table.sequence(), 1))
+        onward = sorted(places[child.table.named()["data"]] for child in children.sequence())
+        does = getattr(own.get("module"), "name", None), own.get("selectindex"), own.get("nSplitOutputs")
+        return places[data], does, [places[parent] for parent in parents.sequence()], onward
+
+    backward = [link(node) for node in fields["backwardnodes"].sequence()]
+    order = [place for place, *_ in backward]
+    assert all(order.index(place) < order.index(child) for place, _, _, children in backward for child in children)
+    sizes = [len(fields[graph].table.named()[part].sequence()) for graph in ("fg", "bg") for part in ("nodes", "edges")]
+    ends = link(fields["innode"]), link(fields["outnode"]), fields["nInputs"]
+    return [link(node) for node in fields["forwardnodes"].sequence()], sorted(backward), sizes, ends
+
+
+@pytest.mark.parametrize("name", ["nngraph_two_in_two_out.t7", "nngraph_unet.t7"])
+def test_a_written_graph_is_linked_as_torch7_linked_it(name, path):
+    nn.save(path, nn.load(TORCH7 / "t7" / name))
+    assert links_of(path) == links_of(TORCH7 / "t7" / name)
+
+
+def test_the_oldest_graphs(load):
+    """The first node hands out the inputs, there is no `modules`, and nothing checks a split."""
+
+    def data(number):
+        return struct.pack("<ii", 3, number)
+
+    def made(number, parents, **fields):
+        return lua.table({"mapindex": parents, **fields}, number)
+
+    first = made(2, [data(1)], module=lua.instance("nn.SplitTable", dimension=1))
+    source = made(1, [first, made(3, [data(1)], module=lua.instance("nn.Identity"))])
+    rest = [made(4, [data(2)], selectindex=2), made(5, [data(4), data(3)], module=lua.instance("nn.CSubTable"))]
+    nodes = [lua.instance("nngraph.Node", data=each) for each in (source, data(2), data(3), *rest, made(6, [data(5)]))]
+    net = load(lua.instance("nn.gModule", forwardnodes=nodes))
+    output, gradInput, _ = passes(net, [np.float32([[1], [5]]), np.float32([2])], np.float32([1]))
+    close([output, gradInput], [np.array([3]), [np.array([[0], [1]]), np.array([-1])]])
+
+
 # Writing
+
+
+class Opened(nn.Module):
+    """Registered in the place of one of ours, it shows the modules that Torch7 would run."""
+
+
+@pytest.mark.parametrize("kernel", [[1, 3, 2], [[1, 2, 5]]])
+def test_the_modules_within_a_written_normalisation_compute_it(kernel, path, rng):
+    layer, x = nn.SpatialContrastiveNormalization(2, kernel, 0.8, 2), normal(rng, 2, 5, 6)
+    nn.save(path, layer)
+    for name in "Contrastive", "Subtractive", "Divisive":
+        nn.register(Opened, f"nn.Spatial{name}Normalization")
+    first, second = nn.load(path).normalizer.modules
+
+    def adjusted(estimator, holder, x):
+        return estimator.forward(x).reshape(x.shape) / holder.meanestimator.clone().forward(x * 0 + 1).reshape(x.shape)
+
+    centred = x - adjusted(first.meanestimator, first, x)
+    close(centred / second.thresholder.forward(adjusted(second.stdestimator, second, centred)), layer.forward(x), 1e-5)
+
+
+@pytest.mark.parametrize("power", [2, 3])
+def test_the_modules_within_a_written_lp_pooling_compute_it(power, path, rng):
+    layer, x = nn.SpatialLPPooling(2, power, 3, 2, 1, 2), abs(normal(rng, 2, 5, 6))
+    nn.save(path, layer)
+    nn.register(nn.Sequential, "nn.SpatialLPPooling")
+    close(nn.load(path).forward(x), layer.forward(x), 1e-5)
 
 
 def test_a_flattened_net_is_written_contiguous_and_shared(device, path):

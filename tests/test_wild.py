@@ -32,7 +32,9 @@ def test_super_resolution(device):
 class CircularPadding(nn.Module):
     def updateOutput(self, input):
         *leading, height, width = input.shape
-        output = np.zeros_like(input, shape=(*leading, self.pad_t + height + self.pad_b, self.pad_l + width + self.pad_r))
+        output = np.zeros_like(
+            input, shape=(*leading, self.pad_t + height + self.pad_b, self.pad_l + width + self.pad_r)
+        )
         output[..., self.pad_t : self.pad_t + height, self.pad_l : self.pad_l + width] = input
         output[..., 0, :], output[..., -1, :] = output[..., -2, :].copy(), output[..., 1, :].copy()
         output[..., 0], output[..., -1] = output[..., -2].copy(), output[..., 1].copy()
@@ -51,14 +53,12 @@ def test_style_transfer_with_its_repair(device, monkeypatch):
     with pytest.raises(ValueError, match=r"SpatialBatchNormalization\(8\): expected an input of shape \(N, 8, H, W\)"):
         device.move(nn.load(WILD / "mosaic_style.t7")).forward(input)
 
-    net, widths = nn.load(WILD / "mosaic_style.t7"), iter([16, 24, 32])
-    joins = {id(join) for join in net.findModules(nn.Concat)[0]}
-    for chain in reversed(net.findModules(nn.Sequential)[0]):
-        for place, norm in enumerate(chain.modules):
-            if isinstance(norm, nn.SpatialBatchNormalization) and place and id(chain.get(place - 1)) in joins:
-                chain.modules[place] = wide = nn.SpatialBatchNormalization(width := next(widths), norm.eps)
-                wide.weight, wide.bias = as_strided(norm.weight, (width,)), as_strided(norm.bias, (width,))
-    assert next(widths, None) is None
+    net = chain = nn.load(WILD / "mosaic_style.t7")
+    for width in 32, 24, 16:
+        chain = chain.get(0).get(0)
+        norm, chain.modules[-1] = chain.get(-1), nn.SpatialBatchNormalization(width, chain.get(-1).eps)
+        chain.get(-1).weight, chain.get(-1).bias = as_strided(norm.weight, (width,)), as_strided(norm.bias, (width,))
+    nn.cudnn.convert(net, nn.cudnn)  # whose batch normalisation, like early Torch7's, trains on a batch of one
     close(device.move(net).forward(input), arrays["output"], 1e-4)
 
 
@@ -73,7 +73,9 @@ def test_face_detector_with_four_byte_longs(device):
 
 def test_xor(device):
     net, corners = device.move(nn.load(WILD / "xor_model.net")), [[0.5, 0.5], [0.5, -0.5], [-0.5, 0.5], [-0.5, -0.5]]
-    close(net.forward(device.put(np.float32(corners))).ravel(), np.array([-0.551542, 0.771867, 1.152904, -0.321669]), 1e-6)
+    close(
+        net.forward(device.put(np.float32(corners))).ravel(), np.array([-0.551542, 0.771867, 1.152904, -0.321669]), 1e-6
+    )
 
 
 def test_fluid_solver():

@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any, NoReturn, TypeVar, overload
 
 import nn
-from nn.arrays import Tree
 from nn.component import Component
 from nn.module import Module
 from nn.serialization.errors import FormatError, shown
@@ -29,7 +28,7 @@ class Unknown(Module):
         """The name of its class in the file."""
         return self._typename
 
-    def _refuse(self, *arguments: Tree) -> NoReturn:
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         name = shown(self._typename)
         raise self._error(f'write this class, call nn.register(cls, "{name}"), and load the file again', FormatError)
 

@@ -22,8 +22,8 @@ from nn.serialization.errors import FormatError, shown
 from nn.serialization.views import is_expanded
 from pycudnn import layout
 
-#: Our private and scratch attributes, with the name that each has in a file, or None if it is left out. Renaming one in the
-#: source changes only the left side.
+#: Our private and scratch attributes, with the name that each has in a file, or None if it is left out. Renaming
+#: one in the source changes only the left side.
 _PRIVATE: dict[type, dict[str, str | None]] = {
     Component: dict.fromkeys(["_place", "_autocast", "_slots", "_removed", "_moves", "_buffers", "_flat"]),
     Convolution: {"_fastest": "fastest_mode", "_modes": "modes"},
@@ -37,7 +37,7 @@ _PRIVATE: dict[type, dict[str, str | None]] = {
 
 def plain(value: Any) -> Any:
     """A compiled module is saved as the net that it was made from."""
-    return value._plain() if isinstance(value, Module) and hasattr(type(value), "_plain") else value
+    return value._plain() if hasattr(type(value), "_plain") and issubclass(type(value), Module) else value
 
 
 def _private(instance: object) -> dict[str, str | None]:

@@ -90,7 +90,7 @@ def _span(array: Array, lowest: int, count: int) -> Array:
     """`count` neighbouring elements, from the array's lowest."""
     if not isinstance(array, np.ndarray):
         return array._view((count,), (1,), lowest)
-    ascending = np.flip(np.asarray(array)[None], [axis + 1 for axis, step in enumerate(array.strides) if step < 0])
+    ascending = np.asarray(array)[None, *(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides)]
     return as_strided(ascending.view(f"V{array.itemsize}"), (count,), (array.itemsize,)).view(array.dtype)
 
 

@@ -18,7 +18,9 @@ def _parser() -> argparse.ArgumentParser:
     inspection.add_arguments(commands.add_parser("inspect", help="show the tree, shapes and unknown classes"))
     convert = commands.add_parser("convert", help="write a file's contents in the other format")
     convert.add_argument("source", metavar="IN")
-    convert.add_argument("target", metavar="OUT", help="Torch7's format if it ends in .t7, and otherwise the native one")
+    convert.add_argument(
+        "target", metavar="OUT", help="Torch7's format if it ends in .t7, and otherwise the native one"
+    )
     convert.set_defaults(run=lambda options: save(options.target, load(options.source)))
     running.add_arguments(commands.add_parser("run", help="run a model on .npy files or pictures"))
     return parser

@@ -15,7 +15,7 @@ from nn.serialization import examine
 from nn.serialization.classes import Unknown, name_of
 from nn.serialization.errors import blaming_the_file, shown
 from nn.serialization.state import fields_of
-from nn.serialization.tree import reachable
+from nn.serialization.tree import DEEPEST_MODULE, reachable
 
 #: Plain data is summed up beyond this depth, and beyond this many items of one list or dict.
 _DEEPEST, _MOST_ITEMS = 8, 40
@@ -34,7 +34,7 @@ def _inspect(options: argparse.Namespace) -> None:
     with blaming_the_file(f"cannot show {shown(options.file, 1000)}"):
         modules = [item for item in reachable(contents.value) if isinstance(item, Module)]
         parameters = {id(array): array.size for module in modules for array, _ in module._own_pairs()}
-        tree = _Outline().node(contents.value, 0)
+        tree = _Outline().node(contents.value, 0, 0)
     report = {
         "format": contents.kind,
         "modules": len(modules),
@@ -59,16 +59,20 @@ class _Outline:
     def __init__(self) -> None:
         self._seen: set[int] = set()
 
-    def node(self, value: Any, depth: int) -> Node:
+    def node(self, value: Any, depth: int, level: int) -> Node:
+        """`depth` counts from the nearest module, and `level` from the root."""
         if isinstance(value, np.ndarray):
             return {"type": "tensor", "dtype": value.dtype.name, "shape": value.shape}
         if isinstance(value, np.generic):
             value = value.item()
         if value is None or isinstance(value, int | float | str):
-            return {"type": "value", "value": str(value) if isinstance(value, float) and not math.isfinite(value) else value}
+            return {
+                "type": "value",
+                "value": str(value) if isinstance(value, float) and not math.isfinite(value) else value,
+            }
         node: Node = {"type": name_of(value) or type(value).__name__}
         if isinstance(value, Component):
-            node["summary"] = value._label()
+            depth, node["summary"] = 0, value._label()
             tensors = {name: array for name, array in fields_of(value).items() if isinstance(array, np.ndarray)}
             node["shapes"] = {name: array.shape for name, array in tensors.items() if not name.startswith("grad")}
             node["dtype"] = value._place[1].name
@@ -77,21 +81,25 @@ class _Outline:
             node["repeated"] = True
         elif items:
             self._seen.add(id(value))
-            opened = [(key, item) for place, (key, item) in enumerate(items) if _is_shown(item, place, depth)]
-            node["children"] = [{"key": shown(key), **self.node(item, depth + 1)} for key, item in opened]
+            opened = [(key, item) for place, (key, item) in enumerate(items) if _is_shown(item, place, depth, level)]
+            node["children"] = [{"key": shown(key), **self.node(item, depth + 1, level + 1)} for key, item in opened]
             node["omitted"] = len(items) - len(opened)
         return node
 
 
-def _is_shown(item: Any, place: int, depth: int) -> bool:
-    return depth < 150 if isinstance(item, Component) else depth < _DEEPEST and place < _MOST_ITEMS
+def _is_shown(item: Any, place: int, depth: int, level: int) -> bool:
+    return level < DEEPEST_MODULE + _DEEPEST and (
+        isinstance(item, Component) or (depth < _DEEPEST and place < _MOST_ITEMS)
+    )
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, Component):
         fields = fields_of(value)
         held = [*enumerate(getattr(value, "modules", ())), *enumerate(fields.get("criterions", ()))]
-        plain = [(name, item) for name, item in fields.items() if name != "modules" and not isinstance(item, np.ndarray)]
+        plain = [
+            (name, item) for name, item in fields.items() if name != "modules" and not isinstance(item, np.ndarray)
+        ]
         return held + plain * isinstance(value, Unknown)
     if isinstance(value, dict | SimpleNamespace):
         return list((value if isinstance(value, dict) else vars(value)).items())
@@ -108,7 +116,11 @@ def _lines(node: Node, label: str, indent: str) -> Iterator[str]:
         text = shown(repr(node["value"]), 100)
     else:
         shapes = ", ".join(f"{name} {size(shape)}" for name, shape in node.get("shapes", {}).items())
-        text = node.get("summary", node["type"]) + f"  [{shapes}]" * bool(shapes) + " (as above)" * ("repeated" in node)
+        text = (
+            str(node.get("summary", node["type"]))
+            + f"  [{shapes}]" * bool(shapes)
+            + " (as above)" * ("repeated" in node)
+        )
     yield indent + label + text
     for child in node.get("children", ()):
         yield from _lines(child, f"{child['key']}: ", indent + "  ")

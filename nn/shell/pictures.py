@@ -34,7 +34,9 @@ def read(path: Path, head: bytes, grey: bool, scale: str) -> np.ndarray:
                 image = pil.Image.alpha_composite(pil.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
                 pixels = np.atleast_3d(image.convert("L" if grey else "RGB")) / 255
     except pil.UnidentifiedImageError:
-        raise ValueError(f"{path} is no .npy file or readable picture: it looks like {foreign.description(head)}") from None
+        raise ValueError(
+            f"{path} is no .npy file or readable picture: it looks like {foreign.description(head)}"
+        ) from None
     except (OSError, SyntaxError, pil.Image.DecompressionBombError) as error:
         raise ValueError(f"{path} cannot be read as a picture: {error}") from None
     black, white = SCALES[scale]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import pycudnn
+from nn import cudnn
 from nn.arrays import numpy
 from nn.module import Module
 from nn.moving import contents
@@ -34,7 +35,8 @@ def _run(options: argparse.Namespace) -> None:
     if kind not in (".npy", ".npz"):
         pictures.format_for(options.output)
     model = _model(load(options.model), options.key)
-    model.training() if options.train else model.evaluate()
+    # Only cudnn's batch normalisation trains on a batch of one.
+    cudnn.convert(model, cudnn).training() if options.train else model.evaluate()
     on_gpu = not options.cpu and pycudnn.device_count() > 0
     inputs: list[Any] = [_input(path, model, options.pixels) for path in options.inputs]
     if on_gpu:
@@ -57,7 +59,8 @@ def _run(options: argparse.Namespace) -> None:
 def _model(value: Any, key: str | None) -> Module:
     """The one module in a checkpoint, or the one under `key`."""
     found: dict[str, Module] = {}
-    waiting, seen = deque([((), value)]), set()
+    waiting: deque[tuple[tuple[str, ...], Any]] = deque([((), value)])
+    seen = set()
     while waiting:
         keys, item = waiting.popleft()
         if isinstance(item, Module):

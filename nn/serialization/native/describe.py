@@ -72,7 +72,9 @@ class Describer:
     @staticmethod
     def _type_name(dtype: np.dtype[Any], trail: Trail) -> str:
         if dtype.newbyteorder("=") not in CODES:
-            raise refusal(f"values of type {dtype}", trail, "only booleans, integers and floats of up to 64 bits can be")
+            raise refusal(
+                f"values of type {dtype}", trail, "only booleans, integers and floats of up to 64 bits can be"
+            )
         return dtype.name
 
     def _record(self, value: Any, trail: Trail) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from nn.serialization.views import checked_view
 from pycudnn import dtypes
 
 _TYPES = {dtype.name: dtype for dtype in CODES}
-_FLOATS = {dtype.name: dtype for dtype in dtypes.FLOATS}
+_FLOATS = {name: dtype for name, dtype in _TYPES.items() if dtype in dtypes.FLOATS}
 _HALVES = {dtype.name: dtype for dtype in dtypes.HALVES}
 _CONTAINERS = {"list": list, "dict": dict, "set": set, "namespace": SimpleNamespace}
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from nn.arrays import describe, footprint
 from nn.component import Component
+from nn.criteria.combined import Combined
 from nn.fields import sketch
 from nn.module import Module
 from nn.serialization.classes import Unknown, name_of
@@ -53,6 +55,8 @@ class Builder:
             self._restorer.assign(instance, name, array)
         for name, value in fields.items():
             self._keep(instance, name, value, is_ours=recipe is not None)
+        if isinstance(instance, Combined) and instance.criterions:
+            instance._place = instance.criterions[0]._place
 
     def _take_results(self, instance: Component, fields: Fields, recipe: Recipe | None) -> None:
         """The last output stays, as it does in Torch7. A gradInput says only whether one is wanted."""
@@ -126,9 +130,13 @@ def _take_arrays(fields: Fields) -> dict[str, np.ndarray]:
     return arrays
 
 
+def argument_names(instance: object) -> list[str]:
+    return _argument_names(type(instance).__init__)
+
+
 @cache
-def argument_names(cls: type) -> list[str]:
-    arguments = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+def _argument_names(constructor: Callable[..., None]) -> list[str]:
+    arguments = list(inspect.signature(constructor).parameters.values())[1:]
     return [each.name for each in arguments if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
 
 
@@ -148,7 +156,7 @@ def _construct(instance: Any, recipe: Recipe, fields: Fields, arrays: dict[str, 
         return arrays
     vars(instance).update({name: fields.pop(name) for name in recipe.early if name in fields})
     fields |= {argument: fields.pop(name) for name, argument in recipe.arguments.items() if name in fields}
-    arguments = {name: fields.pop(name) for name in argument_names(type(instance)) if name in fields}
+    arguments = {name: fields.pop(name) for name in argument_names(instance) if name in fields}
     largest = max((array.size for array in arrays.values()), default=0)
 
     def stands_in(holder: Component, name: str, shape: Shape) -> bool:
@@ -204,5 +212,5 @@ def _spread_types(modules: list[Module]) -> None:
     for module in reversed(modules):
         if len(found[id(module)]) == 1:
             if not module._slots:
-                module._place = None, *found[id(module)]
+                module._place = None, next(iter(found[id(module)]))
             found |= {id(child): found[id(module)] for child in module.modules}

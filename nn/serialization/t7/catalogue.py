@@ -12,7 +12,7 @@ _SAME = Recipe()
 _FROM_LIST = Recipe(made={"gradInput": TABLE})
 _LIST_TO_LIST = Recipe(made={"output": TABLE, "gradInput": TABLE})
 _CONCAT = Recipe(("dimension",), made={"outputSize": Blank.SIZES, "size": Blank.SIZES})
-_REDUCTION = Recipe(("dimension",), settings="sizeAverage squeeze")
+_REDUCTION = Recipe(("dimension",))
 _CONVOLUTION = Recipe(
     made={"finput": TENSOR, "fgradInput": TENSOR},
     stale="ones fgradWeight",
@@ -59,15 +59,23 @@ _NN = {
     # Tables
     **_each("CAddTable CSubTable CDivTable", _FROM_LIST),
     "CMulTable": replace(_FROM_LIST, stale="tout"),
-    "CMaxTable": Recipe(made={"gradInput": TABLE} | dict.fromkeys(["maxIdx", "mask", "maxVals", "gradMaxVals"], TENSOR), stale="maskByteTensor"),
-    "CMinTable": Recipe(made={"gradInput": TABLE} | dict.fromkeys(["minIdx", "mask", "minVals", "gradMaxVals"], TENSOR), stale="maskByteTensor"),
+    "CMaxTable": Recipe(
+        made={"gradInput": TABLE} | dict.fromkeys(["maxIdx", "mask", "maxVals", "gradMaxVals"], TENSOR),
+        stale="maskByteTensor",
+    ),
+    "CMinTable": Recipe(
+        made={"gradInput": TABLE} | dict.fromkeys(["minIdx", "mask", "minVals", "gradMaxVals"], TENSOR),
+        stale="maskByteTensor",
+    ),
     "JoinTable": Recipe(("dimension",), made={"gradInput": TABLE, "size": Blank.SIZES}),
     "SplitTable": Recipe(("dimension",)),
     "SelectTable": replace(_FROM_LIST, indices=("index",)),
     "NarrowTable": replace(_LIST_TO_LIST, indices=("offset",)),
     "FlattenTable": Recipe(made={"output": TABLE, "gradInput": TABLE, "input_map": TABLE}),
     **_each("MM DotProduct", Recipe(made={"gradInput": Blank.TENSORS}, stale="buffer")),
-    "PairwiseDistance": Recipe(arguments={"norm": "p"}, made={"gradInput": TABLE, "diff": TENSOR}, stale="outExpand grad ones"),
+    "PairwiseDistance": Recipe(
+        arguments={"norm": "p"}, made={"gradInput": TABLE, "diff": TENSOR}, stale="outExpand grad ones"
+    ),
     # Shapes
     **_each("Identity Contiguous SpatialZeroPadding SpatialReflectionPadding SpatialReplicationPadding", _SAME),
     "View": Recipe(stale="numElements", write=hooks.write_view),
@@ -81,10 +89,14 @@ _NN = {
     "Padding": Recipe(("dim", "index"), made={"outputSize": Blank.SIZES}),
     "PixelShuffle": Recipe(stale="upscaleFactorSquared", write=hooks.write_pixel_shuffle),
     # Pointwise layers and reductions
-    **_each("Abs Exp Square Tanh Sigmoid Sqrt Power ELU LeakyReLU ReLU6 Threshold HardTanh", _SAME),
-    **_each("AddConstant MulConstant SoftMax LogSoftMax SpatialSoftMax SpatialLogSoftMax", _SAME),
+    **_each("Abs Exp Square Tanh Sigmoid ELU LeakyReLU ReLU6", _SAME),
+    **_each("AddConstant MulConstant", Recipe(arguments={"inplace": "ip"})),
+    "Sqrt": Recipe(arguments={"eps": "b"}),
+    "Power": Recipe(arguments={"pow": "p"}),
+    "Threshold": Recipe(arguments={"threshold": "th", "val": "v", "inplace": "ip"}),
+    **_each("SoftMax LogSoftMax SpatialSoftMax SpatialLogSoftMax", _SAME),
     "ReLU": Recipe(made={"threshold": 0, "val": 0}),
-    "Clamp": Recipe(arguments={"min_val": "min_value", "max_val": "max_value"}, settings="inplace"),
+    **_each("HardTanh Clamp", Recipe(arguments={"min_val": "min_value", "max_val": "max_value"})),
     "SoftPlus": Recipe(settings="threshold"),
     "SoftMin": Recipe(stale="mininput"),
     "Log": Recipe(stale="inputSize"),
@@ -92,26 +104,52 @@ _NN = {
     **_each("Sum Mean", _REDUCTION),
     **_each("Max Min", replace(_REDUCTION, stale="indices")),
     "Normalize": Recipe(stale="buffer buffer2 norm normp cross"),
-    "Dropout": (Recipe(arguments={"stochastic_inference": "stochasticInference"}, made={"noise": TENSOR}, read=hooks.read_dropout, write=hooks.write_dropout)),
-    "SpatialDropout": Recipe(arguments={"stochastic_inference": "stochasticInference"}, made={"noise": TENSOR}, stale="v2", write=hooks.write_dropout),
+    "Dropout": (
+        Recipe(
+            arguments={"stochastic_inference": "stochasticInference"},
+            made={"noise": TENSOR},
+            read=hooks.read_dropout,
+            write=hooks.write_dropout,
+        )
+    ),
+    "SpatialDropout": Recipe(
+        arguments={"stochastic_inference": "stochasticInference"},
+        made={"noise": TENSOR},
+        stale="v2",
+        write=hooks.write_dropout,
+    ),
     # Layers with weights
     "Linear": Recipe(stale="addBuffer", read=hooks.read_linear),
     "Add": Recipe(made={"_ones": Blank.ONE}, read=hooks.read_add),
     **_each("CAdd CMul", Recipe(read=hooks.read_sized)),
     "Mul": _SAME,
     "PReLU": Recipe(stale="gradWeightBuf gradWeightBuf2"),
-    "LookupTable": Recipe(("paddingValue",), stale="copiedInput", read=hooks.read_lookup, write=hooks.write_lookup, version=4, takes_indices=True),
+    "LookupTable": Recipe(
+        ("paddingValue",),
+        stale="copiedInput",
+        read=hooks.read_lookup,
+        write=hooks.write_lookup,
+        version=4,
+        takes_indices=True,
+    ),
     **_each("SpatialConvolution SpatialConvolutionMM SpatialDilatedConvolution SpatialFullConvolution", _CONVOLUTION),
     **_each("VolumetricConvolution VolumetricDilatedConvolution VolumetricFullConvolution", _CONVOLUTION),
     **_each("TemporalConvolution SpatialSubSampling", Recipe(write=hooks.write_always_biased)),
-    "SpatialConvolutionMap": Recipe(stale="nInputPlane nOutputPlane groups", read=hooks.read_connections, write=hooks.write_connections),
+    "SpatialConvolutionMap": Recipe(
+        stale="nInputPlane nOutputPlane groups", read=hooks.read_connections, write=hooks.write_connections
+    ),
     # Pooling, resampling and normalisation
     **_each("SpatialMaxPooling SpatialDilatedMaxPooling VolumetricMaxPooling", _MAX_POOLING),
     **_each("TemporalMaxPooling SpatialAdaptiveMaxPooling", Recipe(stale="indices")),
     "SpatialAveragePooling": replace(_AVERAGE_POOLING, made={"divide": True}),
     "VolumetricAveragePooling": _AVERAGE_POOLING,
     "SpatialAdaptiveAveragePooling": _SAME,
-    "SpatialFractionalMaxPooling": Recipe(made={"indices": Blank.LONGS}, settings="newRandomPool", read=hooks.read_fractional, write=hooks.write_fractional),
+    "SpatialFractionalMaxPooling": Recipe(
+        made={"indices": Blank.LONGS},
+        settings="newRandomPool",
+        read=hooks.read_fractional,
+        write=hooks.write_fractional,
+    ),
     "SpatialMaxUnpooling": Recipe(stale="indices oheight owidth"),
     "SpatialLPPooling": Recipe(write=hooks.write_lp_pooling),
     **_each("SpatialUpSamplingNearest SpatialUpSamplingBilinear", _UPSAMPLING),
@@ -170,7 +208,10 @@ _FIVE = Blank.FIVE_SIZES
 _CUDNN = {
     "SpatialFullConvolution": _cudnn("SpatialFullConvolution"),
     **{name: _cudnn(name, settings="groups") for name in ("SpatialConvolution", "SpatialDilatedConvolution")},
-    **{f"Volumetric{kind}Convolution": _cudnn(f"Volumetric{kind}Convolution", _FIVE) for kind in ("", "Dilated", "Full")},
+    **{
+        f"Volumetric{kind}Convolution": _cudnn(f"Volumetric{kind}Convolution", _FIVE)
+        for kind in ("", "Dilated", "Full")
+    },
     "TemporalConvolution": _cudnn(
         "TemporalConvolution",
         made={"dW": 1, "padW": 0, "groups": 1},
@@ -182,7 +223,7 @@ _CUDNN = {
     "SpatialAveragePooling": _average("SpatialAveragePooling", Blank.FOUR_SIZES),
     "VolumetricAveragePooling": _average("VolumetricAveragePooling", _FIVE),
     "ReLU": _activation("ReLU", "RELU"),
-    "ClippedReLU": _activation("ReLU", "CLIPPED_RELU"),
+    "ClippedReLU": replace(_activation("ReLU", "CLIPPED_RELU"), ours="nn.ClippedReLU"),
     "Tanh": _activation("Tanh", "TANH", inplace=False),
     "Sigmoid": _activation("Sigmoid", "SIGMOID", inplace=False),
     **_each("SoftMax SpatialSoftMax VolumetricSoftMax", _softmax("ACCURATE")),
@@ -192,7 +233,9 @@ _CUDNN = {
         for kind, sizes in [("", Blank.FOUR_SIZES), ("Spatial", Blank.FOUR_SIZES), ("Volumetric", _FIVE)]
     },
     **_each("SpatialCrossMapLRN SpatialDivisiveNormalization", _cudnn("SpatialCrossMapLRN")),
-    **{name: replace(_RNN, ours=f"nn.{name}") for name in ("RNN", "RNNReLU", "RNNTanh", "LSTM", "GRU", "BLSTM", "BGRU")},
+    **{
+        name: replace(_RNN, ours=f"nn.{name}") for name in ("RNN", "RNNReLU", "RNNTanh", "LSTM", "GRU", "BLSTM", "BGRU")
+    },
     "SpatialCrossEntropyCriterion": replace(
         _CROSS_ENTROPY, write=hooks.write_spatial_cross_entropy, ours="nn.SpatialCrossEntropyCriterion"
     ),

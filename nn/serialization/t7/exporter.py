@@ -77,7 +77,9 @@ class Exporter:
             return value
         if isinstance(value, ARRAY_TYPES):
             if written_type(value.dtype) is None or value.ndim > MOST_AXES:
-                raise refusal(f"an array of {value.dtype} and {value.ndim} axes as .t7", trail, "Torch7 has no such tensor")
+                raise refusal(
+                    f"an array of {value.dtype} and {value.ndim} axes as .t7", trail, "Torch7 has no such tensor"
+                )
             self._arrays.append(value)
             return value
         if isinstance(value, tuple) and value and all(type(item) is int and abs(item) < 2**63 for item in value):
@@ -90,7 +92,9 @@ class Exporter:
             made = Object("")
         else:
             name = shown(name_of(value) or type(value).__name__)
-            raise refusal(f"{name} as .t7", trail, "Torch7 has no such class" + f"; {_NATIVE}" * isinstance(value, Component))
+            raise refusal(
+                f"{name} as .t7", trail, "Torch7 has no such class" + f"; {_NATIVE}" * isinstance(value, Component)
+            )
         self._waiting.append((value, made, trail, dtype))
         return made
 
@@ -117,7 +121,7 @@ class Exporter:
     def _part(self, component: Any, trail: Trail, dtype: DType) -> Part:
         name = name_for(component, _torch7_names()[type(component)])
         recipe = RECIPES[name]
-        wanted = (*argument_names(type(component)), *recipe.settings.split())
+        wanted = (*argument_names(component), *recipe.settings.split())
         fields = {key: getattr(component, key) for key in wanted if hasattr(component, key)} | fields_of(component)
         for parameter, gradient in PARAMETERS.items():
             if isinstance(component, Module) and fields.get(parameter) is not None and fields.get(gradient) is None:
@@ -153,16 +157,16 @@ def _completed(part: Part, dtype: DType) -> tuple[int, Fields]:
 
 def _blank(blank: Blank, dtype: DType) -> Any:
     return {
-        Blank.TENSOR: lambda: np.empty(0, dtype),
-        Blank.ONE: lambda: np.ones(1, dtype),
-        Blank.TENSORS: lambda: [Blank.TENSOR, Blank.TENSOR],
-        Blank.LONGS: lambda: np.empty(0, np.int64),
-        Blank.LONG: lambda: np.zeros(1, np.int64),
-        Blank.SIZES: lambda: Elements(np.empty(0, np.int64)),
-        Blank.FOUR_SIZES: lambda: Elements(np.zeros(4, np.int64)),
-        Blank.FIVE_SIZES: lambda: Elements(np.zeros(5, np.int64)),
-        Blank.TABLE: lambda: [],
-    }[blank]()
+        Blank.TENSOR: np.empty(0, dtype),
+        Blank.ONE: np.ones(1, dtype),
+        Blank.TENSORS: [Blank.TENSOR, Blank.TENSOR],
+        Blank.LONGS: np.empty(0, np.int64),
+        Blank.LONG: np.zeros(1, np.int64),
+        Blank.SIZES: Elements(np.empty(0, np.int64)),
+        Blank.FOUR_SIZES: Elements(np.zeros(4, np.int64)),
+        Blank.FIVE_SIZES: Elements(np.zeros(5, np.int64)),
+        Blank.TABLE: list,
+    }[blank]
 
 
 @cache

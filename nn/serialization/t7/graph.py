@@ -65,15 +65,17 @@ def write(module: Any, fields: Fields) -> None:
     wiring = _without_repeats(fields.pop("wiring"))
     datas: list[Fields] = []
     for step, (position, feeds, index, count, notes) in enumerate(wiring):
-        datas.append({
-            "module": None if position is None else module.modules[position],
-            "mapindex": _indexed([datas[feed] for feed in feeds]),
-            "selectindex": None if index is None else index + 1,
-            "nSplitOutputs": count,
-            "annotations": {"_debugLabel": f"node {step}", **notes},
-            "forwardNodeId": step + 1,
-            "reverseMap": {},
-        })
+        datas.append(
+            {
+                "module": None if position is None else module.modules[position],
+                "mapindex": _indexed([datas[feed] for feed in feeds]),
+                "selectindex": None if index is None else index + 1,
+                "nSplitOutputs": count,
+                "annotations": {"_debugLabel": f"node {step}", **notes},
+                "forwardNodeId": step + 1,
+                "reverseMap": {},
+            }
+        )
     links = [(feed, step) for step, (_, feeds, *_) in enumerate(wiring) for feed in feeds]
     forward, fg = _graph(datas, links)
     backward, bg = _graph(datas, [link[::-1] for link in links])

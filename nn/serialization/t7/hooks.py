@@ -60,7 +60,8 @@ def read_batch_norm(fields: Fields) -> None:
     deviation = fields.pop("running_std", None)
     if "running_var" not in fields and deviation is not None and np.shape(deviation) == fields["running_mean"].shape:
         fields["running_var"] = (deviation.astype(np.float64) ** -2 - fields.get("eps", 1e-5)).astype(deviation.dtype)
-    fields["nOutput"], fields["affine"] = fields.get("running_mean", fields.get("weight", np.empty(0))).size, "weight" in fields
+    fields["affine"] = "weight" in fields
+    fields["nOutput"] = fields["weight" if fields["affine"] else "running_mean"].size
 
 
 def write_batch_norm(module: Any, fields: Fields) -> None:
@@ -95,7 +96,7 @@ def read_add(fields: Fields) -> None:
 
 def read_sized(fields: Fields) -> None:
     """CAdd and CMul take the shape of their one parameter."""
-    fields["size"] = fields.get("weight", fields.get("bias", np.empty(0))).shape
+    fields["size"] = fields["weight" if "weight" in fields else "bias"].shape
 
 
 # Layers without
@@ -178,7 +179,16 @@ def _estimator(module: Any, before: tuple[Part, ...] = (), after: tuple[Part, ..
     height, width = kernel.shape
     weight = _typed(module, np.broadcast_to(kernel / kernel.sum() / planes, (1, planes, height, width)))
     arrays = {"weight": weight, "gradWeight": weight * 0, "bias": _typed(module, [0]), "gradBias": _typed(module, [0])}
-    sizes = {"nInputPlane": planes, "nOutputPlane": 1, "kW": width, "kH": height, "dW": 1, "dH": 1, "padW": 0, "padH": 0}
+    sizes = {
+        "nInputPlane": planes,
+        "nOutputPlane": 1,
+        "kW": width,
+        "kH": height,
+        "dW": 1,
+        "dH": 1,
+        "padW": 0,
+        "padH": 0,
+    }
     margins = {"pad_l": width // 2, "pad_r": width // 2, "pad_t": height // 2, "pad_b": height // 2}
     spread = Part("nn.Replicate", {"nfeatures": planes, "dim": 1, "ndim": 3})
     middle = Part("nn.SpatialZeroPadding", margins), Part("nn.SpatialConvolution", sizes | arrays), spread
@@ -202,7 +212,9 @@ def write_subtractive(module: Any, fields: Fields) -> None:
 def write_divisive(module: Any, fields: Fields) -> None:
     fields |= _local(module) | {"threshold": module.threshold, "thresval": module.thresval}
     fields["stdestimator"] = _estimator(module, (Part("nn.Square", {}),), (Part("nn.Sqrt", {"eps": 0}),))
-    fields["thresholder"] = Part("nn.Threshold", {"threshold": module.threshold, "val": module.thresval, "inplace": False})
+    fields["thresholder"] = Part(
+        "nn.Threshold", {"threshold": module.threshold, "val": module.thresval, "inplace": False}
+    )
     fields["normalizer"] = Part("nn.CDivTable", {})
 
 

@@ -35,7 +35,10 @@ class Importer:
         while self._waiting:
             self._fill(*self._waiting.popleft())
         for source, instance, recipe, fields in sorted(self._objects, key=lambda entry: entry[0].rank):
-            with blaming_the_file(f"its {shown(source.name)} is damaged, or of a kind that is not supported"), np.errstate(all="ignore"):
+            with (
+                blaming_the_file(f"its {shown(source.name)} is damaged, or of a kind that is not supported"),
+                np.errstate(all="ignore"),
+            ):
                 self._builder.build(instance, recipe, fields)
             self.instances.append(instance)
         with blaming_the_file("its modules are damaged"):
@@ -113,7 +116,9 @@ def _declared_type(source: Object) -> DType:
     named = source.table.named()
     for name in ("weight", "bias", "running_mean", "_type", "gradInput", "output"):
         value = named.get(name)
+        if isinstance(value, Table):
+            value = next(iter(value.sequence()), None)
         dtype = TENSORS.get(value) if isinstance(value, str) else value.dtype if isinstance(value, np.ndarray) else None
-        if dtype in dtypes.FLOATS:
+        if dtype is not None and dtype in dtypes.FLOATS:
             return dtype
     return dtypes.float32

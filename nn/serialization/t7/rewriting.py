@@ -42,7 +42,9 @@ def _average_pooling(fields: Fields) -> tuple[str, Fields]:
     if not all(type(fields[name]) is int for name in ("kW", "kH")):
         raise TypeError("kW and kH must be whole numbers")
     mean = Object("nn.SpatialAveragePooling", table=Table.having(fields | {"divide": True, "output": None}))
-    scale = Object("nn.MulConstant", table=Table.having(_common(fields) | {"constant_scalar": fields["kW"] * fields["kH"]}))
+    scale = Object(
+        "nn.MulConstant", table=Table.having(_common(fields) | {"constant_scalar": fields["kW"] * fields["kH"]})
+    )
     return "nn.Sequential", _common(fields) | {"modules": Table.listing([mean, scale])}
 
 
@@ -51,7 +53,10 @@ def _lp_pooling(fields: Fields) -> tuple[str, Fields]:
     power, window, *_ = fields["modules"].sequence()
     if window.name == "nn.SpatialConvolutionMap":
         return "nn.Sequential", _common(fields) | {"modules": fields["modules"]}
-    return "nn.SpatialLPPooling", {"nInputPlane": 1} | fields | {"modules": None, "pnorm": power.table.named().get("pow", 2)}
+    return "nn.SpatialLPPooling", {"nInputPlane": 1} | fields | {
+        "modules": None,
+        "pnorm": power.table.named().get("pow", 2),
+    }
 
 
 _REWRITES = {
