@@ -112,10 +112,12 @@ def test_windows_line_ends(case, start, load):
     check_value(load(text), case["value"], np.load(TORCH7 / case["arrays"]), {})
 
 
-def test_a_long_line_of_numbers(load, rng):
-    values = np.append(normal(rng, 250_000), np.array([np.inf, -np.inf, np.nan, 1e-45], np.float32))
-    text = f"4\n1\n3\nV 1\n18\ntorch.FloatStorage\n{values.size}\n{' '.join(map('{:.9g}'.format, values.tolist()))}\n"
-    np.testing.assert_array_equal(load(text.encode()), values, strict=True)
+@pytest.mark.parametrize(("kind", "dtype", "digits"), [("Float", "f4", 9), ("Double", "f8", 17), ("Half", "f2", 9)])
+def test_a_long_line_of_numbers_of_every_size(kind, dtype, digits, load, rng):
+    values = np.frombuffer(rng.bytes(400_000) + np.array([np.inf, -np.inf, np.nan], dtype).tobytes(), dtype)
+    line, name = " ".join(f"{value:.{digits}g}" for value in values.tolist()), f"torch.{kind}Storage"
+    loaded = load(f"4\n1\n3\nV 1\n{len(name)}\n{name}\n{values.size}\n{line}\n".encode())
+    np.testing.assert_array_equal(loaded, values, strict=True)
 
 
 def test_a_written_value_has_the_very_bytes_that_torch7_wrote(path):

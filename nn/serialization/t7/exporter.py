@@ -165,7 +165,7 @@ def _blank(blank: Blank, dtype: DType) -> Any:
         Blank.SIZES: Elements(np.empty(0, np.int64)),
         Blank.FOUR_SIZES: Elements(np.zeros(4, np.int64)),
         Blank.FIVE_SIZES: Elements(np.zeros(5, np.int64)),
-        Blank.TABLE: list,
+        Blank.TABLE: [],
     }[blank]
 
 
