@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import pycudnn
-from benchmarks import dcgan, operators
+from benchmarks import dcgan, models, operators
 from benchmarks.measure import Case, Result, WrongResult
 
-CASES: dict[str, Case] = {"dcgan-loop": dcgan.loop, "dcgan-captured": dcgan.captured, **operators.CASES}
+CASES: dict[str, Case] = {"dcgan-loop": dcgan.loop, "dcgan-captured": dcgan.captured, "dcgan": dcgan.compiled}
+CASES |= models.CASES | operators.CASES
 EVERY_CASE = CASES | operators.NEIGHBOURS
 
 

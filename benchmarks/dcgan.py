@@ -69,11 +69,12 @@ def _verify(who: str, outcome: Outcome) -> None:
     print(f"{who}, error against float32: {', '.join(errors)}")
 
 
-def _ours(wrap: Callable[[Any], Any]) -> Result:
+def _ours(wrap: Callable[[Any], Any], compiled: bool) -> Result:
     gc.collect()
     pycudnn.trim_memory()
     before = pycudnn.memory_stats().used
     netG, netD = (net.cuda().autocast("bfloat16") for net in nets())
+    netG, netD = (nn.compile(net) if compiled else net for net in (netG, netD))
     trainer = Trainer(netG, netD, nn.BCECriterion().cuda())
     real, noise = map(pycudnn.asarray, data())
     step = wrap(trainer.step)
@@ -90,8 +91,8 @@ def _ours(wrap: Callable[[Any], Any]) -> Result:
     return Result(elapsed, _reference()[1], pycudnn.memory_stats().peak - before)
 
 
-def _case(wrap: Callable[[Any], Any], peers: list[str]) -> Result:
-    result = _ours(wrap)
+def _case(wrap: Callable[[Any], Any], peers: list[str], compiled: bool = False) -> Result:
+    result = _ours(wrap, compiled)
     for name in peers:
         from benchmarks import dcgan_torch
 
@@ -106,3 +107,7 @@ def loop(peers: bool) -> Result:
 
 def captured(peers: bool) -> Result:
     return _case(nn.capture, ["torch-graph", "torch-compiled-graph"] * peers)
+
+
+def compiled(peers: bool) -> Result:
+    return _case(nn.capture, ["torch-graph", "torch-compiled-graph"] * peers, compiled=True)

@@ -7,7 +7,24 @@ import torch
 import nn
 
 
+class _Branches(torch.nn.ModuleList):
+    def forward(self, x: Any) -> list[Any]:
+        return [branch(x) for branch in self]
+
+
+class _Sum(torch.nn.Module):
+    def forward(self, terms: list[Any]) -> Any:
+        return sum(terms[1:], terms[0])
+
+
+class _Join(torch.nn.Module):
+    def forward(self, parts: list[Any]) -> Any:
+        return torch.cat(parts, 1)
+
+
 def twin(module: Any) -> Any:
+    if isinstance(module, nn.ConcatTable):
+        return _Branches(map(twin, module.modules))
     if isinstance(module, nn.Sequential):
         return torch.nn.Sequential(*map(twin, module.modules))
     layer = _layer(module)
@@ -31,6 +48,12 @@ def _layer(m: Any) -> Any:
             return torch.nn.MaxPool2d(*_window(m), ceil_mode=m.ceil_mode)
         case nn.SpatialAveragePooling():
             return torch.nn.AvgPool2d(*_window(m), m.ceil_mode, m.count_include_pad)
+        case nn.Linear():
+            return torch.nn.Linear(m.inputSize, m.outputSize, m.bias is not None)
+        case nn.Identity():
+            return torch.nn.Identity()
+        case nn.CAddTable():
+            return _Sum()
         case nn.ReLU():
             return torch.nn.ReLU(m.inplace)
         case nn.LeakyReLU():
@@ -41,6 +64,8 @@ def _layer(m: Any) -> Any:
             return torch.nn.Sigmoid()
         case nn.View() if len(m.size) == 1:
             return torch.nn.Flatten()
+        case nn.JoinTable() if m.dimension == 1:
+            return _Join()
     raise TypeError(f"there is no PyTorch twin for {m!r}")
 
 

@@ -6,6 +6,7 @@ from nn._files import *  # noqa: F403
 from nn._sequence import *  # noqa: F403
 from nn._spatial import *  # noqa: F403
 from nn.arrays import numpy
+from nn.compiler import compile
 from nn.containers.concat_table import ConcatTable
 from nn.containers.container import Container
 from nn.containers.sequential import Sequential
@@ -65,6 +66,7 @@ __all__ = [
     "Tanh",
     "View",
     "capture",
+    "compile",
     "gaborFilterBank",
     "manualSeed",
     "normal",

@@ -42,6 +42,8 @@ class Component:
     _buffers: dict[str, Array] = {}  # noqa: RUF012
     #: How often arrays in plain attributes have been replaced.
     _moves = 0
+    #: The attributes that a pass sets, and that a replay of it has to set again.
+    _results: tuple[str, ...] = ("output", "gradInput", "_buffers")
 
     # Device and type
 

@@ -56,7 +56,15 @@ def _summary(entry: Entry) -> list[object]:
     problem = entry.problem
     sizes = ["x".join(map(str, shape)) for shape in (problem.input, problem.filter, problem.stride)]
     return [
-        *(entry.id[:8], problem.operation, problem.dtype, *sizes, _flags(entry), entry.source, entry.engine),
+        *(
+            entry.id[:8],
+            "+".join((problem.operation, *problem.epilogue)),
+            problem.dtype,
+            *sizes,
+            _flags(entry),
+            entry.source,
+            entry.engine,
+        ),
         *(entry.time_us, entry.tflops, entry.workspace, entry.hits, entry.cudnn, entry.device),
     ]
 

@@ -43,7 +43,7 @@ class Listing(Call):
         super().__init__(stream, [])
         self.kernels = set()
 
-    def launch(self, kernel, *_):
+    def launch(self, kernel, *_, shared=0):
         self.kernels.add(kernel)
 
     def array(self, dtype, *shape):

@@ -125,7 +125,7 @@ class Variant:
         """Guard the Tensor attributes that the step only reads, and return those that it sets."""
         left = {}
         if self._uses[component] != Use.READ:
-            left = {name: getattr(component, name) for name in ("output", "gradInput", "_buffers")}
+            left = {name: getattr(component, name) for name in component._results}
         touched = set(map(id, graph.touched()))
         for name, value in component._fields().items():
             old = [item for item in contents(before.get(name)) if isinstance(item, Tensor)]

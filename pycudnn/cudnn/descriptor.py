@@ -13,6 +13,7 @@ _C_TYPES: dict[Type, Any] = {
     Type.HANDLE: ctypes.c_void_p,
     Type.VOID_PTR: ctypes.c_void_p,
     Type.BACKEND_DESCRIPTOR: ctypes.c_void_p,
+    Type.BOOLEAN: ctypes.c_bool,
     Type.INT64: ctypes.c_int64,
     Type.FLOAT: ctypes.c_float,
     Type.DOUBLE: ctypes.c_double,

@@ -25,7 +25,8 @@ from pycudnn.tuning.cache import cache
 P = ParamSpec("P")
 
 #: A kernel argument: an array or None is a pointer, an int a 64-bit integer, a float a double, bytes a struct.
-Argument = DeviceArray | int | float | bytes | None
+#: A function gives a struct that only the driver can make.
+Argument = DeviceArray | int | float | bytes | Callable[[], bytes] | None
 
 _MOST_CALLS = 8192
 _SCRATCH_ALIGNMENT = 256
@@ -45,10 +46,13 @@ class Call:
         self.afterwards: list[Callable[[], None]] = []
         self._scratch_used = 0
 
-    def launch(self, kernel: Kernel, grid: int | tuple[int, int], threads: int, *arguments: Argument) -> None:
+    def launch(
+        self, kernel: Kernel, grid: int | tuple[int, int], threads: int, *arguments: Argument, shared: int = 0
+    ) -> None:
         grid = grid if isinstance(grid, tuple) else (grid, 1)
         if all(grid):
-            self.steps.append(Launch(kernel, self.stream.device, grid, threads, [*map(_pack, arguments)]))
+            packed = [*map(_pack, arguments)]
+            self.steps.append(Launch(kernel, self.stream.device, grid, threads, packed, shared=shared))
 
     def scratch(self, shape: Shape, dtype: DType) -> DeviceArray:
         """A packed channels-last array that lasts as long as the call."""
@@ -66,11 +70,12 @@ class Call:
         return self.stream.tickets.address
 
 
-def operator(outputs: int) -> Callable[[Callable[Concatenate[Call, P], None]], Callable[P, None]]:
-    """Make an operator of a function whose first `outputs` operands, where not None, are written.
+def operator(outputs: int | slice) -> Callable[[Callable[Concatenate[Call, P], None]], Callable[P, None]]:
+    """Make an operator of a function whose first `outputs` operands, or that slice of them, are written.
 
-    Operands are positional. Those that are not arrays must be hashable.
+    Operands are positional, and may be None. Those that are not arrays must be hashable.
     """
+    written = outputs if isinstance(outputs, slice) else slice(outputs)
 
     def decorate(prepare: Callable[..., None]) -> Any:
         @wraps(prepare)
@@ -82,14 +87,14 @@ def operator(outputs: int) -> Callable[[Callable[Concatenate[Call, P], None]], C
             with stream.lock:
                 steps = stream.calls.get(key)
                 if steps is None:
-                    steps = _prepared(prepare, operands, outputs, stream, key)
+                    steps = _prepared(prepare, operands, written, stream, key)
                     if len(stream.calls) >= _MOST_CALLS:
                         del stream.calls[next(iter(stream.calls))]
                     stream.calls[key] = steps
                 if (recording := thread.recording) is None:
                     handle = stream.queue.handle
                 else:
-                    recording.written.update(id(array._memory) for array in _arrays(operands[:outputs]))
+                    recording.written.update(id(array._memory) for array in _arrays(operands[written]))
                     handle = recording.enlist(stream, steps, [array._memory for array in _arrays(operands)])
                 for step in steps:
                     step(handle)
@@ -104,7 +109,7 @@ def _arrays(operands: tuple[Any, ...]) -> list[DeviceArray]:
 
 
 def _prepared(
-    prepare: Callable[..., None], operands: tuple[Any, ...], count: int, stream: Stream, key: Hashable
+    prepare: Callable[..., None], operands: tuple[Any, ...], written: slice, stream: Stream, key: Hashable
 ) -> list[Step]:
     for array in _arrays(operands):
         if array.device != stream.device.index:
@@ -112,7 +117,7 @@ def _prepared(
                 f"a Tensor is on device {array.device}, but this thread is on device {stream.device.index}; "
                 f"call pycudnn.set_device({array.device})"
             )
-    outputs = _arrays(operands[:count])
+    outputs = _arrays(operands[written])
     for array in outputs:
         if not array._writable:
             raise ValueError(f"cannot write to a read-only or broadcast Tensor, of shape {array.shape}")
@@ -130,6 +135,8 @@ def _prepared(
 def _pack(argument: Argument) -> bytes:
     if isinstance(argument, bytes):
         return argument
+    if callable(argument):
+        return argument()
     if isinstance(argument, float):
         return struct.pack("d", argument)
     return struct.pack("q", argument._address if isinstance(argument, DeviceArray) else argument or 0)

@@ -1,115 +1,58 @@
-// Batch normalisation and bias gradients: work on a matrix of `rows` by `channels`, one channel a column.
-//   T   the data's type     P   the parameters' type     A   the type of arithmetic and statistics
-// A thread owns WIDTH adjacent channels, and LANES threads side by side make a tile. A block covers one
-// tile (blockIdx.x) and shares the rows with the gridDim.y - 1 others on it. So a thread's channels never
-// change, and their coefficients stay in registers.
-#include "common.cuh"
+// Batch normalisation and bias gradients, with the residual sum and the rectifier that may follow them.
+//   RECTIFIER   NONE, RELU or LEAKY
+//   SIGN        how the backward pass knows where the rectifier passed its input: from a MASK, which has a bit for
+//               each element and a byte for each WIDTH; from the INPUT of the batch norm; or from the OUTPUT
+#include "channels.cuh"
 
-constexpr int TILE = LANES * WIDTH, DEPTH = THREADS / LANES;
-constexpr int BATCH = 4;  // rows that a thread loads before it uses any, to keep the memory bus busy
+enum Rectifier { NONE, RELU, LEAKY };
+enum Sign { MASK, INPUT, OUTPUT };
 
-typedef Pack<T, WIDTH> Row;
+INLINE bool passes(A value) { return RECTIFIER == RELU ? !(value <= 0) : value > 0; }
+INLINE A damped(A value, A negval) { return RECTIFIER == RELU ? 0 : value * negval; }
 
-INLINE int first_channel() { return blockIdx.x * TILE + threadIdx.x % LANES * WIDTH; }
+// One expression for both passes, so that they agree on the sign to the last bit.
+INLINE A normalised(A x, A centre, A gain, A shift) { return fma(x - centre, gain, shift); }
 
-// Calls visit(offset, x's elements, y's elements) for each of this thread's rows. y is read only if BOTH.
-template <bool BOTH, class Visit>
-INLINE void for_rows(i64 rows, i64 channels, const T* x, const T* y, Visit visit) {
-    if (first_channel() >= channels) return;
-    i64 stride = i64(gridDim.y) * DEPTH * channels, end = rows * channels;
-    i64 offset = (i64(blockIdx.y) * DEPTH + threadIdx.x / LANES) * channels + first_channel();
-    for (; offset < end; offset += BATCH * stride) {
-        Row xs[BATCH], ys[BATCH];
-        UNROLLED (int i = 0; i < BATCH; ++i)
-            if (offset + i * stride < end) {
-                xs[i] = fetch<WIDTH>(x + offset + i * stride);
-                if (BOTH) ys[i] = fetch<WIDTH>(y + offset + i * stride);
-            }
-        UNROLLED (int i = 0; i < BATCH; ++i)
-            if (offset + i * stride < end) visit(offset + i * stride, xs[i], ys[i]);
-    }
-}
-
-struct Sums {
-    A first[WIDTH], second[WIDTH];
+// The gradient that comes back: dy, plus `more` if there are TWO_TERMS, through the rectifier's slope.
+struct Incoming {
+    const T *dy, *more, *x;
+    const u8* mask;
+    const A* affine;  // the gains, then the shifts, of the forward pass
+    double negval;
 };
 
-// Adds up the block's sums. Thread t < TILE is left with those of the tile's channel t.
-INLINE void over_block(Sums& sums, A& first, A& second) {
-    __shared__ A shared[THREADS / 32][2][TILE];
-    UNROLLED (int i = 0; i < WIDTH; ++i) {
-        UNROLLED (int distance = LANES; distance < 32; distance *= 2) {
-            sums.first[i] += __shfl_xor_sync(~0u, sums.first[i], distance);
-            sums.second[i] += __shfl_xor_sync(~0u, sums.second[i], distance);
-        }
+template <bool NEEDS_X>
+struct Gradient {
+    struct Data {
+        Row dy, more, x;
+        u32 bits;
+    };
+    const Incoming& in;
+    A centre[WIDTH], gain[WIDTH], shift[WIDTH];
+
+    INLINE Gradient(const Incoming& in, const A* mean, i64 channels) : in(in) {
+        per_channel(centre, mean, channels, 0);
+        if (RECTIFIER != NONE && SIGN == INPUT)
+            per_channel(gain, in.affine, channels, 1), per_channel(shift, in.affine + channels, channels, 0);
     }
-    if (threadIdx.x % 32 < LANES) {
-        UNROLLED (int i = 0; i < WIDTH; ++i) {
-            shared[threadIdx.x / 32][0][threadIdx.x % 32 * WIDTH + i] = sums.first[i];
-            shared[threadIdx.x / 32][1][threadIdx.x % 32 * WIDTH + i] = sums.second[i];
-        }
+    INLINE Data operator()(i64 offset) const {
+        Data data;
+        data.dy = fetch<WIDTH>(in.dy + offset);
+        if (TWO_TERMS) data.more = fetch<WIDTH>(in.more + offset);
+        if (NEEDS_X || RECTIFIER != NONE && SIGN != MASK) data.x = fetch<WIDTH>(in.x + offset);
+        if (RECTIFIER != NONE && SIGN == MASK) data.bits = in.mask[u64(offset) / WIDTH];
+        return data;
     }
-    __syncthreads();
-    first = second = 0;
-    if (threadIdx.x < TILE) {
-        UNROLLED (int warp = 0; warp < THREADS / 32; ++warp) {
-            first += shared[warp][0][threadIdx.x];
-            second += shared[warp][1][threadIdx.x];
-        }
+    INLINE A at(const Data& data, int i) const {
+        A value = TWO_TERMS ? A(data.dy.at[i]) + A(data.more.at[i]) : A(data.dy.at[i]);
+        if (RECTIFIER == NONE) return value;
+        bool passed = SIGN == MASK ? data.bits >> i & 1
+                    : passes(SIGN == OUTPUT ? A(data.x.at[i]) : normalised(A(data.x.at[i]), centre[i], gain[i], shift[i]));
+        return passed ? value : damped(value, A(in.negval));
     }
-}
+};
 
-// Adds up the sums of all the blocks on this tile, and calls finish(channel, first, second) once a channel.
-template <class Finish>
-INLINE void over_grid(Sums& sums, i64 channels, A* partials, u32* tickets, Finish finish) {
-    A first, second;
-    over_block(sums, first, second);
-    if (gridDim.y > 1) {
-        partials += i64(blockIdx.x) * gridDim.y * 2 * TILE;
-        if (threadIdx.x < TILE) {
-            partials[blockIdx.y * 2 * TILE + threadIdx.x] = first;
-            partials[blockIdx.y * 2 * TILE + TILE + threadIdx.x] = second;
-        }
-        if (!is_last(tickets + blockIdx.x, gridDim.y)) return;
-        sums = {};
-#pragma unroll 2
-        for (int block = threadIdx.x / LANES; block < gridDim.y; block += DEPTH) {
-            Sums other;
-            load(other.first, partials + block * 2 * TILE + threadIdx.x % LANES * WIDTH);
-            load(other.second, partials + block * 2 * TILE + TILE + threadIdx.x % LANES * WIDTH);
-            UNROLLED (int i = 0; i < WIDTH; ++i) sums.first[i] += other.first[i], sums.second[i] += other.second[i];
-        }
-        over_block(sums, first, second);
-    }
-    int channel = blockIdx.x * TILE + threadIdx.x;
-    if (threadIdx.x < TILE && channel < channels) finish(channel, first, second);
-}
-
-INLINE A inverse_deviation(A variance, double eps) {
-    return variance + A(eps) == 0 ? A(0) : rsqrt(variance + A(eps));
-}
-
-// This thread's channels of a vector, or `otherwise` if there is no such vector.
-template <class E>
-INLINE void per_channel(A (&to)[WIDTH], const E* from, i64 channels, A otherwise) {
-    if (from && first_channel() < channels) load(to, from + first_channel());
-    else UNROLLED (int i = 0; i < WIDTH; ++i) to[i] = otherwise;
-}
-
-#if defined(add_channel_sums_IS_WANTED)
-
-KERNEL(THREADS) add_channel_sums(i64 rows, i64 channels, A* partials, u32* tickets, P* totals, const T* x,
-                                 double scale) {
-    wait_for_inputs();
-    Sums sums = {};
-    for_rows<false>(rows, channels, x, x, [&](i64, const Row& row, const Row&) {
-        UNROLLED (int i = 0; i < WIDTH; ++i) sums.first[i] += A(row.at[i]);
-    });
-    over_grid(sums, channels, partials, tickets,
-              [&](int channel, A sum, A) { totals[channel] = P(A(totals[channel]) + A(scale) * sum); });
-}
-
-#elif defined(statistics_IS_WANTED)
+#if defined(statistics_IS_WANTED)
 
 // Sums are taken about a pivot, the mean of four scattered rows, so that a large mean costs the variance
 // no digits.
@@ -124,7 +67,7 @@ KERNEL(THREADS) statistics(i64 rows, i64 channels, A* partials, u32* tickets, A*
         UNROLLED (int i = 0; i < WIDTH; ++i) pivot[i] += A(0.25) * values[i];
     }
     Sums sums = {};
-    for_rows<false>(rows, channels, x, x, [&](i64, const Row& row, const Row&) {
+    for_rows(rows, channels, [&](i64 offset) { return fetch<WIDTH>(x + offset); }, [&](i64, const Row& row) {
         UNROLLED (int i = 0; i < WIDTH; ++i) {
             A offset = A(row.at[i]) - pivot[i];
             sums.first[i] += offset;
@@ -145,8 +88,8 @@ KERNEL(THREADS) statistics(i64 rows, i64 channels, A* partials, u32* tickets, A*
 
 #elif defined(normalise_IS_WANTED)
 
-KERNEL(THREADS) normalise(i64 rows, i64 channels, T* y, const T* x, const A* mean, const A* variance,
-                          const P* weight, const P* bias, double eps) {
+KERNEL(THREADS) normalise(i64 rows, i64 channels, T* y, u8* mask, A* affine, const T* x, const T* residual,
+                          const A* mean, const A* variance, const P* weight, const P* bias, double eps, double negval) {
     wait_for_inputs();
     A centre[WIDTH], spread[WIDTH], gain[WIDTH], shift[WIDTH];
     per_channel(centre, mean, channels, 0);
@@ -154,29 +97,61 @@ KERNEL(THREADS) normalise(i64 rows, i64 channels, T* y, const T* x, const A* mea
     per_channel(gain, weight, channels, 1);
     per_channel(shift, bias, channels, 0);
     UNROLLED (int i = 0; i < WIDTH; ++i) gain[i] *= inverse_deviation(spread[i], eps);
-    for_rows<false>(rows, channels, x, x, [&](i64 offset, const Row& row, const Row&) {
+    if (affine && blockIdx.y == 0 && threadIdx.x < LANES && first_channel() < channels)
+        store(affine + first_channel(), gain), store(affine + channels + first_channel(), shift);
+    struct Data {
+        Row x, residual;
+    };
+    auto read = [&](i64 offset) { return Data{fetch<WIDTH>(x + offset), RESIDUAL ? fetch<WIDTH>(residual + offset) : Row{}}; };
+    for_rows(rows, channels, read, [&](i64 offset, const Data& data) {
         A result[WIDTH];
-        UNROLLED (int i = 0; i < WIDTH; ++i) result[i] = (A(row.at[i]) - centre[i]) * gain[i] + shift[i];
+        u32 bits = 0;
+        UNROLLED (int i = 0; i < WIDTH; ++i) {
+            A value = normalised(A(data.x.at[i]), centre[i], gain[i], shift[i]);
+            if (RESIDUAL) value += A(data.residual.at[i]);
+            bits |= passes(value) << i;
+            result[i] = RECTIFIER == NONE || passes(value) ? value : damped(value, A(negval));
+        }
         store(y + offset, result);
+        if (RECTIFIER != NONE && SIGN == MASK) mask[u64(offset) / WIDTH] = bits;
     });
+}
+
+#elif defined(add_channel_sums_IS_WANTED)
+
+// With WRITES, the gradient itself is kept too.
+KERNEL(THREADS) add_channel_sums(i64 rows, i64 channels, A* partials, u32* tickets, T* kept, P* totals, Incoming in,
+                                 double scale) {
+    wait_for_inputs();
+    Gradient<false> gradient(in, nullptr, channels);
+    Sums sums = {};
+    for_rows(rows, channels, gradient, [&](i64 offset, const Gradient<false>::Data& data) {
+        A values[WIDTH];
+        UNROLLED (int i = 0; i < WIDTH; ++i) sums.first[i] += values[i] = gradient.at(data, i);
+        if (WRITES) store(kept + offset, values);
+    });
+    if (SUMMING)
+        over_grid(sums, channels, partials, tickets,
+                  [&](int channel, A sum, A) { totals[channel] = P(A(totals[channel]) + A(scale) * sum); });
 }
 
 #elif defined(gradient_sums_IS_WANTED)
 
-// Accumulates the parameters' gradients, and leaves what input_gradient must take away from dy: its mean
-// (`level`), and its slope against x - mean.
-KERNEL(THREADS) gradient_sums(i64 rows, i64 channels, A* partials, u32* tickets, A* level, A* slope,
-                              P* weight_gradient, P* bias_gradient, const T* dy, const T* x, const A* mean,
-                              const A* variance, double eps, double scale) {
+// Accumulates the parameters' gradients, and leaves what input_gradient must take away from the gradient: its mean
+// (`level`), and its slope against x - mean. With WRITES, the gradient itself is kept too.
+KERNEL(THREADS) gradient_sums(i64 rows, i64 channels, A* partials, u32* tickets, T* kept, A* level, A* slope,
+                              P* weight_gradient, P* bias_gradient, Incoming in, const A* mean, const A* variance,
+                              double eps, double scale) {
     wait_for_inputs();
-    A centre[WIDTH];
-    per_channel(centre, mean, channels, 0);
+    Gradient<true> gradient(in, mean, channels);
     Sums sums = {};
-    for_rows<true>(rows, channels, dy, x, [&](i64, const Row& gradient, const Row& row) {
+    for_rows(rows, channels, gradient, [&](i64 offset, const Gradient<true>::Data& data) {
+        A values[WIDTH];
         UNROLLED (int i = 0; i < WIDTH; ++i) {
-            sums.first[i] += A(gradient.at[i]);
-            sums.second[i] += A(gradient.at[i]) * (A(row.at[i]) - centre[i]);
+            sums.first[i] += values[i] = gradient.at(data, i);
+            sums.second[i] += values[i] * (A(data.x.at[i]) - gradient.centre[i]);
         }
+        if (WRITES) store(kept + offset, values);
     });
     over_grid(sums, channels, partials, tickets, [&](int channel, A sum, A product) {
         A inverse = inverse_deviation(variance[channel], eps);
@@ -191,22 +166,22 @@ KERNEL(THREADS) gradient_sums(i64 rows, i64 channels, A* partials, u32* tickets,
 
 #elif defined(input_gradient_IS_WANTED)
 
-// Outside TRAINING the statistics are constants, and x is not read.
-KERNEL(THREADS) input_gradient(i64 rows, i64 channels, T* dx, const T* dy, const T* x, const A* mean,
-                               const A* variance, const P* weight, const A* level, const A* slope, double eps) {
+// Outside TRAINING the statistics are constants.
+KERNEL(THREADS) input_gradient(i64 rows, i64 channels, T* dx, Incoming in, const A* mean, const A* variance,
+                               const P* weight, const A* level, const A* slope, double eps) {
     wait_for_inputs();
-    A centre[WIDTH], spread[WIDTH], gain[WIDTH], levels[WIDTH], slopes[WIDTH];
-    per_channel(centre, mean, channels, 0);
+    Gradient<TRAINING> gradient(in, mean, channels);
+    A spread[WIDTH], gain[WIDTH], levels[WIDTH], slopes[WIDTH];
     per_channel(spread, variance, channels, 1);
     per_channel(gain, weight, channels, 1);
     per_channel(levels, level, channels, 0);
     per_channel(slopes, slope, channels, 0);
     UNROLLED (int i = 0; i < WIDTH; ++i) gain[i] *= inverse_deviation(spread[i], eps);
-    for_rows<TRAINING>(rows, channels, dy, x, [&](i64 offset, const Row& gradient, const Row& row) {
+    for_rows(rows, channels, gradient, [&](i64 offset, const Gradient<TRAINING>::Data& data) {
         A result[WIDTH];
         UNROLLED (int i = 0; i < WIDTH; ++i) {
-            result[i] = A(gradient.at[i]);
-            if (TRAINING) result[i] -= levels[i] + (A(row.at[i]) - centre[i]) * slopes[i];
+            result[i] = gradient.at(data, i);
+            if (TRAINING) result[i] -= levels[i] + (A(data.x.at[i]) - gradient.centre[i]) * slopes[i];
             result[i] *= gain[i];
         }
         store(dx + offset, result);

@@ -7,11 +7,13 @@ strides and float type: they are brought to `dtype`, in which cuDNN works.
 import math
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 from pycudnn import dtypes, layout
 from pycudnn.array import DeviceArray
-from pycudnn.cudnn.convolution import Operation, Problem
+from pycudnn.cudnn.convolution import EPILOGUE, Operation, Problem
 from pycudnn.cudnn.plan import Execution
 from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
@@ -20,7 +22,7 @@ from pycudnn.ops.channels import add_bias
 from pycudnn.ops.elementwise import add_copy, add_pointwise
 from pycudnn.ops.formula import add_scaled
 from pycudnn.ops.source import index_type, kernel
-from pycudnn.ops.staging import is_packed, readable
+from pycudnn.ops.staging import is_packed, readable, writable
 from pycudnn.ops.walk import float_arithmetic
 from pycudnn.runtime.stream import current_stream
 from pycudnn.tuning.engines import MOST_PLANS
@@ -48,6 +50,38 @@ def convolution_forward(
     """y = the cross-correlation of x with w, plus the bias."""
     for x_part, y_part in _parts(x, w, y, window, dtype):
         _overwrite(call, y_part, bias, "forward", (x_part, w, y_part), window, dtype, policy)
+
+
+@operator(outputs=1)
+def convolution_with_epilogue(
+    call: Call,
+    y: DeviceArray,
+    x: DeviceArray,
+    w: DeviceArray,
+    bias: DeviceArray,
+    residual: DeviceArray | None,
+    relu: bool,
+    window: Window,
+    dtype: DType,
+    policy: Policy,
+) -> None:
+    """The forward pass plus the bias and the residual, rectified if `relu`, as one cuDNN graph.
+
+    There must be a multiple of eight planes, and fewer than 2^31 elements in x and in y.
+    """
+    problem = problem_of("forward", x.shape, w.shape, y.shape, window, dtype)
+    problem = replace(problem, epilogue=epilogue_of(residual is not None, relu))
+    staged = [_staged(call, array, shape, dtype) for array, shape in zip((x, w), problem.shapes)]
+    staged += [
+        writable(call, y, dtype),
+        *(readable(call, array, dtype) for array in (residual, bias) if array is not None),
+    ]
+    _add_execution(call, find(problem, policy, Site.of(call.stream)), [array._address for array in staged])
+
+
+def epilogue_of(residual: bool, relu: bool) -> tuple[str, ...]:
+    """cuDNN has precompiled engines only for epilogues with a bias."""
+    return tuple(compress(EPILOGUE, (residual, True, relu)))
 
 
 @operator(outputs=1)
@@ -91,7 +125,10 @@ def convolution_plan(
 ) -> Entry | None:
     """Choose the algorithm for one pass now, so that its first call need not. It is the result's `best`."""
     count = samples_at_once(problem_of(operation, x, w, y, window, dtype))
-    problem = problem_of(operation, (count, *x[1:]), w, (count, *y[1:]), window, dtype)
+    return ranking_for(problem_of(operation, (count, *x[1:]), w, (count, *y[1:]), window, dtype), policy)
+
+
+def ranking_for(problem: Problem, policy: Policy) -> Entry:
     stream = current_stream()
     with stream.lock:
         return find(problem, policy, Site.of(stream)).entry()
@@ -155,7 +192,7 @@ def _convolve(
     written, staged = problem.written, []
     for place, (array, shape) in enumerate(zip(arrays, problem.shapes)):
         if place != written:
-            staged.append(readable(call, array, dtype) if shape == array.shape else _pad(call, array, shape, dtype))
+            staged.append(_staged(call, array, shape, dtype))
         elif array is out and shape == array.shape and is_packed(array, dtype):
             staged.append(array)
         else:
@@ -164,6 +201,10 @@ def _convolve(
     _add_execution(call, find(problem, policy, Site.of(call.stream)), [array._address for array in staged])
     result = staged[written]
     return result if result is out else result._view(arrays[written].shape, result._steps)
+
+
+def _staged(call: Call, array: DeviceArray, shape: Shape, dtype: DType) -> DeviceArray:
+    return readable(call, array, dtype) if shape == array.shape else _pad(call, array, shape, dtype)
 
 
 def _add_execution(call: Call, choice: Choice, addresses: list[int]) -> None:

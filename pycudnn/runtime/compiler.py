@@ -31,7 +31,8 @@ def compile_cubin(source: str, architecture: int, fresh: bool = False) -> bytes:
     """
     core = package("cuda.core")
     library_path("nvrtc")
-    options = core.ProgramOptions(arch=f"sm_{architecture}", std="c++17")
+    # Hopper's matrix instructions exist only in its own variant of the architecture.
+    options = core.ProgramOptions(arch=f"sm_{architecture}{'a' * ('wgmma.' in source)}", std="c++17")
     key = package("cuda.core.utils").make_program_cache_key(
         code=source, code_type="c++", options=options, target_type="cubin"
     )

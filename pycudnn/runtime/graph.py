@@ -34,6 +34,9 @@ class Recording:
     def enlist(self, stream: Stream, steps: list[Step], used: Iterable[Memory]) -> Any:
         """Note an operator call, and return the CUDA stream that its steps should be sent to."""
         self.used_gpu = True
+        return self.handle(stream)
+
+    def handle(self, stream: Stream) -> Any:
         return stream.queue.handle
 
     @contextmanager
@@ -53,12 +56,15 @@ class Graph(Recording):
     def __init__(self) -> None:
         super().__init__()
         self._stream = current_stream()
-        self._queue = Queue(self._stream.device, "capture")
+        self._queue, self._side_queue = (Queue(self._stream.device, "capture") for _ in range(2))
         self._held: dict[int, object] = {}
 
     def enlist(self, stream: Stream, steps: list[Step], used: Iterable[Memory]) -> Any:
         self._held.update((id(item), item) for item in (steps, *used, *stream.buffers.values()))
-        return self._queue.handle
+        return self.handle(stream)
+
+    def handle(self, stream: Stream) -> Any:
+        return (self._queue if stream is self._stream else self._side_queue).handle
 
     @contextmanager
     def active(self) -> Iterator[None]:

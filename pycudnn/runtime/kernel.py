@@ -63,7 +63,7 @@ def parameter_sizes(kernel: Kernel, device: Device) -> list[int]:
 
 
 class Launch:
-    """A kernel with its grid and arguments. Call it with a CUDA stream.
+    """A kernel with its grid, arguments and bytes of dynamic shared memory. Call it with a CUDA stream.
 
     Where the device allows, an `early` kernel starts while the one before it is still running, which hides most
     of the gap between them. So it must call `wait_for_inputs()` before it touches memory.
@@ -79,6 +79,7 @@ class Launch:
         threads: int,
         arguments: Sequence[bytes],
         early: bool = True,
+        shared: int = 0,
     ) -> None:
         self._function = _function(kernel, device)
         self._arguments = [ctypes.create_string_buffer(argument) for argument in arguments]
@@ -87,6 +88,10 @@ class Launch:
         self._config = config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        if shared:
+            attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            cu.cuFuncSetAttribute(self._function, attribute, shared)
+            config.sharedMemBytes = shared
         if early and device.overlaps_launches:
             overlap = cu.CUlaunchAttribute()
             overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

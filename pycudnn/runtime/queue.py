@@ -17,7 +17,7 @@ Purpose = Literal["default", "work", "capture"]
 #: The handle of CUDA's default stream, to the driver, DLPack and the CUDA array interface alike.
 LEGACY_STREAM = 1
 _NON_BLOCKING = 1
-_EVENT_WITHOUT_TIMING = 2
+EVENT_WITHOUT_TIMING = 2
 
 
 class Queue:
@@ -48,7 +48,7 @@ class Queue:
 def order(first: Any, then: Any) -> None:
     """Make later work on the stream `then` wait for what has been sent to `first`. The host does not wait."""
     if int(first) != int(then):
-        event = cu.cuEventCreate(_EVENT_WITHOUT_TIMING)
+        event = cu.cuEventCreate(EVENT_WITHOUT_TIMING)
         try:
             cu.cuEventRecord(event, cu.CUstream(int(first)))
             cu.cuStreamWaitEvent(cu.CUstream(int(then)), event, 0)

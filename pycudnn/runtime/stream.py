@@ -63,6 +63,12 @@ class Stream:
         self.random_state = Allocation(16, queue)
         self.random_epoch = -1
         self._outer: dict[int, list[Stream]] = {}
+        self._companion: Stream | None = None
+
+    def companion(self) -> "Stream":
+        """A second stream, for work beside this one's (side.py)."""
+        self._companion = self._companion or Stream()
+        return self._companion
 
     def reserve(self, name: str, size: int) -> int:
         """The address of a shared buffer, grown to at least `size` bytes."""
@@ -219,9 +225,10 @@ def memory_stats(reset_peak: bool = False) -> MemoryStats:
 def trim_memory() -> None:
     """Give the pool's free memory and the current stream's workspace back, for PyTorch or others to use."""
     stream = current_stream()
-    with stream.lock:
-        for name in stream.buffers:
-            stream.release(name)
-        stream._retry_time = 0.0
-    stream.synchronize()
+    for own in filter(None, (stream._companion, stream)):
+        with own.lock:
+            for name in own.buffers:
+                own.release(name)
+            own._retry_time = 0.0
+        own.synchronize()
     cu.cuMemPoolTrimTo(stream.device.pool, 0)

@@ -8,7 +8,7 @@ from pycudnn.cudnn.convolution import Problem
 
 
 def exact_element(problem: Problem, tensors: Sequence[np.ndarray], index: Sequence[int]) -> float:
-    """`tensors` are the input, filter and output. Of these, the problem's result is not read."""
+    """`tensors` are the input, filter, output and addends. Of these, the problem's result is not read."""
     # For each axis, the coordinates in the three tensors of every product that goes into the element.
     planes, channels = np.indices(problem.filter[:2]).reshape(2, -1)
     group_start = planes // (problem.filter[0] // problem.groups) * problem.filter[1]
@@ -27,4 +27,6 @@ def exact_element(problem: Problem, tensors: Sequence[np.ndarray], index: Sequen
     pixels, taps_met, windows_met = zip(*spatial)
     places = (n, c, *pixels), (k, filter_c, *taps_met), (n, k, *windows_met)
     first, second = (tensors[which][places[which]].astype(np.float64) for which in range(3) if which != problem.written)
-    return float((first * second).sum())
+    added = (float(np.broadcast_to(addend, problem.output)[tuple(index)]) for addend in tensors[3:])
+    total = float((first * second).sum()) + sum(added)
+    return max(total, 0.0) if "relu" in problem.epilogue else total

@@ -40,8 +40,8 @@ class Budget:
         if len(self._sizes) >= _MOST_LAYERS:
             self._sizes.clear()
         layer = (problem.operation, problem.dtype, problem.filter, problem.stride, problem.padding, problem.dilation)
-        self._sizes[layer] += 1
-        return self._sizes[layer] <= FREE_SIZES or self._within(1)
+        self._sizes[layer, problem.epilogue] += 1
+        return self._sizes[layer, problem.epilogue] <= FREE_SIZES or self._within(1)
 
     def readmits(self, hits: int) -> bool:
         """Whether to time a problem that was passed over, and has had this many hits since."""

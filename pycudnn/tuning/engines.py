@@ -18,7 +18,7 @@ MOST_PLANS = 2048
 
 @lru_cache(maxsize=64)
 def operation_graph(problem: Problem, device: int | str) -> OperationGraph:
-    return OperationGraph([describe(problem)], device)
+    return OperationGraph(describe(problem), device)
 
 
 @lru_cache(maxsize=MOST_PLANS)

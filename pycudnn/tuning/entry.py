@@ -113,7 +113,7 @@ def identify(key: Key, pin: Candidate | None = None) -> str:
     parts = (
         (key.device, key.cudnn, key.cuda, key.deterministic, key.allow_tf32),
         (problem.operation, problem.dtype, problem.input, problem.filter, problem.output),
-        (problem.stride, problem.padding, problem.dilation, problem.strides, problem.alignment),
+        (problem.stride, problem.padding, problem.dilation, problem.strides, problem.alignment, *problem.epilogue),
         pin and (pin.engine, pin.knobs),
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]

@@ -44,7 +44,8 @@ class Track:
     def __init__(self, key: Key, stream: Stream) -> None:
         self._stream, self._problem = stream, key.problem
         self._tolerance = _TF32_TOLERANCE if key.allow_tf32 else _TOLERANCES[key.problem.dtype]
-        self._tensors = [self._noise(math.prod(shape), seed) for seed, shape in enumerate(key.problem.shapes, 1)]
+        self._shapes = (*key.problem.shapes, *key.problem.addends)
+        self._tensors = [self._noise(math.prod(shape), seed) for seed, shape in enumerate(self._shapes, 1)]
         self._result = self._tensors[key.problem.written]
 
     def race(self, plans: Sequence[Plan]) -> list[float | None]:
@@ -100,7 +101,7 @@ class Track:
     def _first_is_right(self, results: Sequence[Allocation]) -> bool:
         """Work out, on the host, the element where two results differ most."""
         problem = self._problem
-        tensors = [self._download(memory, shape) for memory, shape in zip(self._tensors, problem.shapes)]
+        tensors = [self._download(memory, shape) for memory, shape in zip(self._tensors, self._shapes)]
         first, second = (
             self._download(memory, problem.shapes[problem.written]).astype(np.float64) for memory in results
         )

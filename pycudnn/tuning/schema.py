@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 from pycudnn import dtypes
-from pycudnn.cudnn.convolution import Operation, Problem
+from pycudnn.cudnn.convolution import EPILOGUE, Operation, Problem
 from pycudnn.tuning.entry import Candidate, Entry, Source
 
 FORMAT = 1
@@ -23,7 +23,15 @@ def encode(entry: Entry, local: bool = False) -> dict[str, Any]:
         names = ("engine", "knobs", "notes", "workspace", "time_us", *["checked"] * local)
         return {name: getattr(item, name) for name in names}
 
-    names = ("operation", "dtype", *_SHAPES, *_WINDOW, "strides", "alignment")
+    names = (
+        "operation",
+        "dtype",
+        *_SHAPES,
+        *_WINDOW,
+        "strides",
+        "alignment",
+        *["epilogue"] * bool(entry.problem.epilogue),
+    )
     return {
         "format": FORMAT,
         **{name: getattr(entry, name) for name in ("id", "device", "cudnn", "cuda", "deterministic", "allow_tf32")},
@@ -79,6 +87,9 @@ class _Fields:
             raise ValueError(f"the field {name!r} is missing")
         return self._item[name]
 
+    def get(self, name: str, default: Any) -> Any:
+        return self._item.get(name, default)
+
     def one_of(self, name: str, options: Sequence[Any]) -> Any:
         value = self[name]
         _expect(type(value) is type(options[0]) and value in options, name, " or ".join(map(repr, options)), value)
@@ -91,11 +102,15 @@ def _problem(fields: _Fields) -> Problem:
     def sizes(name: str, count: int) -> tuple[int, ...]:
         return tuple(_whole(name, size, int(name != "padding")) for size in _list(name, fields[name], count, count))
 
+    operation, epilogue = fields.one_of("operation", get_args(Operation)), _list("epilogue", fields.get("epilogue", []))
+    possible = [step for step in EPILOGUE if step in epilogue and operation == "forward"]
+    _expect(epilogue == possible, "epilogue", f"some of {list(EPILOGUE)}, after a forward pass", epilogue)
     problem = Problem(
-        fields.one_of("operation", get_args(Operation)),
+        operation,
         fields.one_of("dtype", DTYPES),
         *(sizes(name, rank + 2) for name in _SHAPES),
         *(sizes(name, rank) for name in _WINDOW),
+        tuple(epilogue),
     )
     channels, filter = problem.input[1], problem.filter
     fits = channels % filter[1] == 0 and filter[0] % problem.groups == 0 and filter[0] == problem.output[1]

@@ -1,0 +1,66 @@
+"""ResNet (He, Zhang, Ren and Sun, 2015), with the stride in a bottleneck's 3x3 convolution ("v1.5")."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import nn
+
+#: The blocks of each stage, and whether they are bottlenecks.
+DEPTHS = {18: ((2, 2, 2, 2), False), 34: ((3, 4, 6, 3), False), 50: ((3, 4, 6, 3), True), 101: ((3, 4, 23, 3), True)}
+
+
+def _unit(net: nn.Sequential, planes: int, following: int, size: int, stride: int = 1) -> nn.Sequential:
+    convolution = nn.SpatialConvolution(planes, following, size, size, stride, stride, size // 2).noBias()
+    nn.normal(convolution.weight, 0.0, math.sqrt(2 / (size * size * following)))
+    norm = nn.SpatialBatchNormalization(following)
+    norm.weight[...] = 1
+    return net.add(convolution).add(norm)
+
+
+def _block(planes: int, width: int, following: int, stride: int) -> nn.Sequential:
+    branch = nn.Sequential()
+    if following == width:
+        _unit(_unit(branch, planes, width, 3, stride).add(nn.ReLU(True)), width, width, 3)
+    else:
+        _unit(branch, planes, width, 1).add(nn.ReLU(True))
+        _unit(_unit(branch, width, width, 3, stride).add(nn.ReLU(True)), width, following, 1)
+    same = planes == following and stride == 1
+    shortcut = nn.Identity() if same else _unit(nn.Sequential(), planes, following, 1, stride)
+    return nn.Sequential().add(nn.ConcatTable().add(branch).add(shortcut)).add(nn.CAddTable(True)).add(nn.ReLU(True))
+
+
+def resnet(
+    blocks: Sequence[int], bottleneck: bool, classes: int = 1000, width: int = 64, channels: int = 3, size: int = 32
+) -> nn.Sequential:
+    """From images (N, channels, size, size) to scores. Images under 32 pixels keep their size through the stem."""
+    net = nn.Sequential()
+    if size < 32:
+        _unit(net, channels, width, 3).add(nn.ReLU(True))
+    else:
+        _unit(net, channels, width, 7, 2).add(nn.ReLU(True)).add(nn.SpatialMaxPooling(3, 3, 2, 2, 1, 1))
+        size = math.ceil(size / 4)
+    planes = width
+    for level, count in enumerate(blocks):
+        stage, following = nn.Sequential(), (width << level) * (4 if bottleneck else 1)
+        for number in range(count):
+            stage.add(_block(planes, width << level, following, 2 if level and not number else 1))
+            planes = following
+        net.add(stage)
+        size = math.ceil(size / 2) if level else size
+    return (
+        net.add(nn.SpatialAveragePooling(size, size))
+        .add(nn.View(-1).setNumInputDims(3))
+        .add(nn.Linear(planes, classes))
+    )
+
+
+def named_layers(net: nn.Sequential) -> Iterator[tuple[str, nn.Module]]:
+    """The layers with parameters, under their names in torchvision's and timm's files."""
+    yield from (("conv1", net.get(0)), ("bn1", net.get(1)), ("fc", net.get(-1)))
+    for level, stage in enumerate((module for module in net.modules if isinstance(module, nn.Sequential)), 1):
+        for number, block in enumerate(stage.modules):
+            branch, shortcut = block.get(0).modules
+            for place, layer in enumerate(layer for layer in branch.modules if layer.weight is not None):
+                yield f"layer{level}.{number}.{('conv', 'bn')[place % 2]}{place // 2 + 1}", layer
+            for place, layer in enumerate(shortcut.modules):
+                yield f"layer{level}.{number}.downsample.{place}", layer

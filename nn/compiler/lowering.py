@@ -1,0 +1,119 @@
+"""From a tree of modules to a list of leaves, joined by wires. Containers and their tables disappear."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from nn.arrays import Tree
+from nn.containers.concat_table import ConcatTable
+from nn.containers.sequential import Sequential
+from nn.layers.shape import Identity
+from nn.module import Module
+
+_PASSES = ("forward", "backward", "updateOutput", "updateGradInput", "accGradParameters")
+
+
+class Wire:
+    """Stands for what a leaf gives, be it an array or a table, or for one array of the net's input."""
+
+    def __init__(self, sources: "list[Wire] | None" = None, trained: bool = False) -> None:
+        #: The inputs of the net that it depends on.
+        self.origins: frozenset[Wire] = frozenset([self] if sources is None else ()).union(
+            *(source.origins for source in sources or ())
+        )
+        #: Whether parameters need its gradient.
+        self.trained: bool = trained or any(source.trained for source in sources or ())
+
+
+@dataclass(eq=False)
+class Leaf:
+    module: Module
+    #: A wire, or nested lists of them.
+    input: Tree
+    output: Wire
+    #: The containers that lead to it, as errors name them.
+    place: str
+    #: Whether it only stands for the module's `gradInput` being None.
+    stops: bool = False
+
+
+def wires(tree: Tree) -> Iterator[Any]:
+    """What is within nested lists."""
+    if isinstance(tree, list | tuple):
+        for item in tree:
+            yield from wires(item)
+    else:
+        yield tree
+
+
+def mapped(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    return [mapped(function, item) for item in tree] if isinstance(tree, list | tuple) else function(tree)
+
+
+def follows(module: Module, base: type, *methods: str) -> bool:
+    """Whether the module is a `base` whose passes, and these methods, nobody has replaced."""
+    return isinstance(module, base) and not any(module._overrides(name, base) for name in (*_PASSES, *methods))
+
+
+class Lowered:
+    """A net's leaves in running order, for one arrangement of tables in its input."""
+
+    def __init__(self, net: Module, input: Tree) -> None:
+        self.leaves: list[Leaf] = []
+        #: The containers that were dissolved.
+        self.containers: list[Module] = []
+        self.input = mapped(lambda _: Wire(), input)
+        self.output = self._lower(net, self.input, "")
+        #: The positions of the leaves that read each wire. One past the last stands for the net's output.
+        self.readers: dict[Wire, list[int]] = defaultdict(list)
+        for position, tree in enumerate([*(leaf.input for leaf in self.leaves), self.output]):
+            for wire in wires(tree):
+                self.readers[wire].append(position)
+        #: At each position, the wires from before it that are still to be read.
+        self.live: list[list[Wire]] = []
+        live = list(wires(self.input))
+        for position, leaf in enumerate(self.leaves):
+            self.live.append([wire for wire in live if max(self.readers[wire], default=-1) >= position])
+            live = [*self.live[-1], leaf.output]
+
+    def _lower(self, module: Module, input: Tree, place: str) -> Tree:
+        if module.gradInput is None:
+            input = mapped(lambda wire: self._add(module, wire, place, Wire([]), stops=True), input)
+
+        def run(position: int, child_input: Tree) -> Tree:
+            path = f"{place} > " * bool(place) + f"{module._name()}[{position}]"
+            return self._lower(module.modules[position], child_input, path)
+
+        leaves, containers = len(self.leaves), len(self.containers)
+        try:
+            output = _wired(module, input, run)
+        except (
+            TypeError,
+            ValueError,
+        ):  # it looks into a table that is only known at run time, or will say what is wrong
+            output = None
+        if output is not None:
+            self.containers.append(module)
+            return output
+        del self.leaves[leaves:], self.containers[containers:]
+        trained = bool((module.parameters() or [[]])[0]) or not type(module).__module__.startswith("nn.")
+        return self._add(module, input, place, Wire(list(wires(input)), trained))
+
+    def _add(self, module: Module, input: Tree, place: str, output: Wire, stops: bool = False) -> Wire:
+        self.leaves.append(Leaf(module, input, output, place, stops))
+        return output
+
+
+def _wired(module: Any, input: Tree, run: Callable[[int, Tree], Tree]) -> Tree:
+    """The output of a module that only routes, or None."""
+    if follows(module, Identity):
+        return input
+    if follows(module, ConcatTable, "_forward", "_backward"):
+        return [run(position, input) for position in range(len(module.modules))]
+    if follows(module, Sequential, "_forward", "_backward"):
+        for position in range(len(module.modules)):
+            input = run(position, input)
+        return input
+    router = next((cls for cls in type(module).__mro__ if "_wire" in vars(cls)), None)
+    return module._wire(input, run) if router is not None and follows(module, router) else None

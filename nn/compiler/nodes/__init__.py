@@ -1,0 +1,69 @@
+"""A node for each kind of layer that the compiler knows."""
+
+from typing import Any
+
+import numpy as np
+
+from nn.arrays import Array, Device, Tree
+from nn.compiler.builder import Buffer
+from nn.compiler.lowering import follows
+from nn.compiler.nodes import simple
+from nn.compiler.nodes.convolution import Convolution
+from nn.compiler.nodes.node import Node
+from nn.compiler.nodes.normalisation import Normalisation
+from nn.compiler.nodes.pointwise import Chain
+from nn.layers import activation, convolution, linear, normalization, pooling, shape, table
+from pycudnn import Tensor, layout
+from pycudnn.runtime.memory import Memory
+
+
+def node_for(module: Any, input: Tree, device: Device) -> Node | None:
+    """`input` is a buffer or a list of them. None leaves the module to run as it is, and to report any mistake."""
+    try:
+        if isinstance(input, list):
+            return _sum(module, input, device)
+        return _layer(module, input, _phantom(input, device)) if input.size else None
+    except (TypeError, ValueError):
+        return None
+
+
+def _phantom(value: Buffer, device: Device) -> Array:
+    """An array with no memory, for a layer to check and measure."""
+    if device is None:
+        return np.broadcast_to(np.empty((), value.dtype), value.shape)
+    return Tensor(Memory(0, device), 0, value.shape, layout.channels_last(value.shape), value.dtype)
+
+
+def _sum(module: Any, terms: list[Any], device: Device) -> Node | None:
+    if not follows(module, table.CAddTable) or not all(isinstance(term, Buffer) and term.size for term in terms):
+        return None
+    module._check([_phantom(term, device) for term in terms])
+    dtype = terms[0].dtype if len({term.dtype for term in terms}) == 1 else module._place[1]
+    return Chain([module], terms, terms[0].like(dtype=dtype)) if len(terms) <= 8 else None
+
+
+def _layer(module: Any, x: Buffer, like: Array) -> Node | None:
+    if follows(module, activation.Pointwise):
+        module._accept(like)
+        return Chain([module], [x], x.like(dtype=module._output_type(like)), (module,))
+    if follows(module, shape.View):
+        return simple.Reshape([module], [x], x.like(module._shape(like)))
+    if follows(module, linear.Linear) and module._batch(like) is like:
+        module._weight_for((module.outputSize, module.inputSize))
+        return simple.Linear([module], [x], Buffer((x.shape[0], module.outputSize), module._arithmetic()))
+    if follows(module, normalization.BatchNorm, "_backward") and module._checked(like) is like:
+        training = module._uses_batch(like)
+        return Normalisation([module], [x], x.like(), training) if training or not module.train else None
+    if len(x.shape) != 4:
+        return None
+    if any(
+        follows(module, base, "_convolve") for base in (convolution.Convolution, convolution.SpatialFullConvolution)
+    ):
+        batch, weight, window, output = module._geometry(like)
+        if batch is like and weight is module.weight:
+            return Convolution([module], [x], Buffer(output, module._arithmetic()), window)
+    for base, node in (pooling.MaxPooling, simple.MaxPooling), (pooling.SpatialAveragePooling, simple.AveragePooling):
+        if follows(module, base, "_pool", "_spread"):
+            batch, window, output = module._geometry(like)
+            return node([module], [x], x.like(output), window) if batch is like else None
+    return None

@@ -1,0 +1,23 @@
+"""The operators that only `nn.compile` calls. `nn.reference.fused` has the same functions in NumPy."""
+
+from pycudnn.ops.channels import normalise_backward, normalise_forward, rectifier_backward
+from pycudnn.ops.convolution import convolution_with_epilogue
+from pycudnn.ops.fused.blocks import from_blocks, to_blocks
+from pycudnn.ops.fused.folding import fold_backward, fold_forward
+from pycudnn.ops.fused.hopper import product
+from pycudnn.ops.fused.reshape import reshape
+from pycudnn.ops.fused.weights import convert_weights
+
+__all__ = [
+    "convert_weights",
+    "convolution_with_epilogue",
+    "fold_backward",
+    "fold_forward",
+    "from_blocks",
+    "normalise_backward",
+    "normalise_forward",
+    "product",
+    "rectifier_backward",
+    "reshape",
+    "to_blocks",
+]

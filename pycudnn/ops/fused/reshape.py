@@ -1,0 +1,19 @@
+"""Reshaping into memory that is already there."""
+
+from pycudnn import layout
+from pycudnn.array import DeviceArray
+from pycudnn.ops.call import Call, operator
+from pycudnn.ops.elementwise import add_copy
+
+
+@operator(outputs=1)
+def reshape(call: Call, out: DeviceArray, source: DeviceArray) -> None:
+    """out = source's elements, in their logical order."""
+    if (steps := layout.reshaped(source.shape, source._steps, out.shape)[1]) is not None:
+        add_copy(call, out, source._view(out.shape, steps))
+    elif (steps := layout.reshaped(out.shape, out._steps, source.shape)[1]) is not None:
+        add_copy(call, out._view(source.shape, steps), source)
+    else:
+        flat = call.scratch((out.size,), out.dtype)
+        add_copy(call, flat._view(source.shape, layout.packed(source.shape)), source)
+        add_copy(call, out, flat._view(out.shape, layout.packed(out.shape)))

@@ -1,0 +1,90 @@
+"""Parameters as 16-bit convolutions want them, all in one launch."""
+
+import struct
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pycudnn import dtypes
+from pycudnn.array import DeviceArray
+from pycudnn.ops.call import Call, ceil_div, operator
+from pycudnn.ops.elementwise import add_copy, add_pointwise
+from pycudnn.ops.source import kernel
+from pycudnn.ops.staging import is_packed, readable
+
+#: In one launch. A kernel's arguments may take 4 kB.
+_JOBS = 32
+
+
+class Conversion(NamedTuple):
+    """`out` = a weight or a bias, times the gain of a batch norm in evaluation. A bias is shifted too."""
+
+    out: Any
+    #: None stands for a bias of zeros.
+    source: Any
+    gain: Any = None
+    shift: Any = None
+    mean: Any = None
+    #: None if there is no batch norm.
+    variance: Any = None
+    eps: float = 0.0
+    #: Whether `out` has the first two axes of a 1x1 weight the other way round.
+    transposed: bool = False
+
+
+def conversions(operands: tuple[Any, ...]) -> list[Conversion]:
+    size = len(Conversion._fields)
+    return [Conversion(*operands[start : start + size]) for start in range(0, len(operands), size)]
+
+
+def folded(value: Any, mean: Any, gain: Any, variance: Any, eps: Any, shift: Any) -> Any:
+    return (value - mean) * gain * np.where(variance + eps == 0, 0, 1 / np.sqrt(variance + eps)) + shift
+
+
+@operator(outputs=slice(0, None, len(Conversion._fields)))
+def convert_weights(call: Call, *operands: Any) -> None:
+    """The operands are the fields of one `Conversion` after another. Each `out` is packed."""
+    batches: dict[Any, list[Conversion]] = {}
+    for job in conversions(operands):
+        parameters = [array for array in (job.source, job.gain, job.shift) if array is not None]
+        dtype = parameters[0].dtype if parameters else dtypes.float32
+        whole = (job.out.size if job.out.ndim == 1 else job.out.size // job.out.shape[0]) % 8 == 0
+        if whole and all(is_packed(array, dtype) for array in parameters):
+            batches.setdefault((job.out.dtype, dtype), []).append(job)
+        else:
+            _add_alone(call, job)
+    for (dtype, parameter), jobs in batches.items():
+        source = kernel("fused/weights.cu", "convert_weights", T=dtype, P=parameter, JOBS=_JOBS)
+        for start in range(0, len(jobs), _JOBS):
+            batch = jobs[start : start + _JOBS]
+            ends = list(accumulate(ceil_div(job.out.size, 2048) for job in batch))
+            table = struct.pack(f"{_JOBS}I", *ends, *ends[-1:] * (_JOBS - len(ends)))
+            table += b"".join(_packed(call, job) for job in batch).ljust(64 * _JOBS, b"\0")
+            call.launch(source, ends[-1], 256, table)
+
+
+def _packed(call: Call, job: Conversion) -> bytes:
+    statistics = (readable(call, vector, dtypes.float32) for vector in (job.mean, job.variance))
+    addresses = (0 if array is None else array._address for array in (*job[:4], *statistics))
+    rows = job.out.shape[job.transposed]
+    return struct.pack("6q2IfI", *addresses, rows, job.out.size // rows, job.eps, job.transposed)
+
+
+def _add_alone(call: Call, job: Conversion) -> None:
+    out, source = job.out, job.source
+    if job.transposed:
+        out = out._view(source.shape, (out._steps[1], out._steps[0], *out._steps[2:]))
+    if job.variance is None and source is not None:
+        add_copy(call, out, source)
+        return
+
+    def column(vector: DeviceArray | None, otherwise: float) -> Any:
+        others = out.ndim - 1
+        return (
+            otherwise if vector is None else vector._view(vector.shape + (1,) * others, vector._steps + (0,) * others)
+        )
+
+    mean, shift = (column(vector if out.ndim == 1 else None, 0.0) for vector in (job.mean, job.shift))
+    operands = [0.0 if source is None else source, mean, column(job.gain, 1.0), column(job.variance, 1.0)]
+    add_pointwise(call, out, folded, dtypes.float32, [*operands, float(job.eps), shift])

@@ -1,0 +1,43 @@
+"""Work that runs beside the current stream's, in a CUDA graph too."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pycudnn.runtime.driver import cu
+from pycudnn.runtime.queue import EVENT_WITHOUT_TIMING, order, thread
+from pycudnn.runtime.stream import Stream, current_stream
+
+
+def _handle(stream: Stream) -> Any:
+    return stream.queue.handle if thread.recording is None else thread.recording.handle(stream)
+
+
+class Side:
+    """Jobs on the current stream's companion. What a job touches must be left alone until it is joined."""
+
+    def __init__(self) -> None:
+        self._main = current_stream()
+        self._side = self._main.companion()
+        self._ends: list[Any] = []
+
+    @contextmanager
+    def job(self) -> Iterator[None]:
+        """Operators in the block start after the work so far, and later work does not wait for them."""
+        order(_handle(self._main), _handle(self._side))
+        thread.stream = self._side
+        try:
+            yield
+        finally:
+            thread.stream = self._main
+            self._ends.append(cu.cuEventCreate(EVENT_WITHOUT_TIMING))
+            cu.cuEventRecord(self._ends[-1], _handle(self._side))
+
+    def join(self, leaving: int = 0) -> None:
+        """Make later work wait for all but this many of the latest jobs."""
+        while len(self._ends) > leaving:
+            end = self._ends.pop(0)
+            cu.cuStreamWaitEvent(_handle(self._main), end, 0)
+            cu.cuEventDestroy(end)
+        if not leaving and thread.recording is not None:  # the graph will use what the companion has allocated
+            self._main.queue.wait_for(self._side.queue.handle)
