@@ -12,7 +12,14 @@ from nn.compiler.nodes.convolution import Convolution
 from nn.compiler.nodes.node import Node
 from nn.compiler.nodes.normalisation import Normalisation
 from nn.compiler.nodes.pointwise import Chain
-from nn.layers import activation, convolution, linear, normalization, pooling, shape, table
+from nn.layers.activation import Pointwise
+from nn.layers.convolution import Convolution as ConvolutionLayer
+from nn.layers.convolution import SpatialFullConvolution
+from nn.layers.linear import Linear
+from nn.layers.normalization import BatchNorm
+from nn.layers.pooling import MaxPooling, SpatialAveragePooling
+from nn.layers.shape import View
+from nn.layers.table import CAddTable
 from pycudnn import Tensor, layout
 from pycudnn.runtime.memory import Memory
 
@@ -35,7 +42,7 @@ def _phantom(value: Buffer, device: Device) -> Array:
 
 
 def _sum(module: Any, terms: list[Any], device: Device) -> Node | None:
-    if not follows(module, table.CAddTable) or not all(isinstance(term, Buffer) and term.size for term in terms):
+    if not follows(module, CAddTable) or not all(isinstance(term, Buffer) and term.size for term in terms):
         return None
     module._check([_phantom(term, device) for term in terms])
     dtype = terms[0].dtype if len({term.dtype for term in terms}) == 1 else module._place[1]
@@ -43,26 +50,26 @@ def _sum(module: Any, terms: list[Any], device: Device) -> Node | None:
 
 
 def _layer(module: Any, x: Buffer, like: Array) -> Node | None:
-    if follows(module, activation.Pointwise):
+    if follows(module, Pointwise):
         module._accept(like)
         return Chain([module], [x], x.like(dtype=module._output_type(like)), (module,))
-    if follows(module, shape.View):
+    if follows(module, View):
         return simple.Reshape([module], [x], x.like(module._shape(like)))
-    if follows(module, linear.Linear) and module._batch(like) is like:
+    if follows(module, Linear) and module._batch(like) is like:
         module._weight_for((module.outputSize, module.inputSize))
         return simple.Linear([module], [x], Buffer((x.shape[0], module.outputSize), module._arithmetic()))
-    if follows(module, normalization.BatchNorm, "_backward") and module._checked(like) is like:
+    if follows(module, BatchNorm, "_backward") and module._checked(like) is like:
         training = module._uses_batch(like)
         return Normalisation([module], [x], x.like(), training) if training or not module.train else None
     if len(x.shape) != 4:
         return None
     if any(
-        follows(module, base, "_convolve") for base in (convolution.Convolution, convolution.SpatialFullConvolution)
+        follows(module, base, "_convolve") for base in (ConvolutionLayer, SpatialFullConvolution)
     ):
         batch, weight, window, output = module._geometry(like)
         if batch is like and weight is module.weight:
             return Convolution([module], [x], Buffer(output, module._arithmetic()), window)
-    for base, node in (pooling.MaxPooling, simple.MaxPooling), (pooling.SpatialAveragePooling, simple.AveragePooling):
+    for base, node in (MaxPooling, simple.MaxPooling), (SpatialAveragePooling, simple.AveragePooling):
         if follows(module, base, "_pool", "_spread"):
             batch, window, output = module._geometry(like)
             return node([module], [x], x.like(output), window) if batch is like else None

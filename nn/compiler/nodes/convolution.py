@@ -8,7 +8,6 @@ import numpy as np
 from nn.compiler.builder import SCALE, BackwardBuilder, Buffer, Builder, Product
 from nn.compiler.nodes.node import Node
 from nn.compiler.target import Target
-from pycudnn import dtypes
 from pycudnn.cudnn.convolution import Operation
 from pycudnn.layout import Shape
 from pycudnn.ops.fused.blocks import Blocked
@@ -18,7 +17,6 @@ from pycudnn.window import Window
 
 #: Beyond this many channels in, arithmetic bounds a product rather than memory, and cuDNN is the faster.
 _DEEPEST_PRODUCT = 512
-TUNE = {"product": True}
 
 
 @dataclass(eq=False)
@@ -78,21 +76,8 @@ class Convolution(Node):
         y, residual = (value and self._as_result(b, value) for value in (y, self.residual))
         if not self.has_epilogue or not self.takes_epilogue(b.target):
             b.call("convolution_forward", y, self._x, weight, bias, *self.how("forward"))
-        elif residual and self.is_product(b.target) and self._x.shape[1] < y.shape[1] and TUNE["product"]:
-            b.call(
-                "fused.product",
-                y,
-                None,
-                self._x,
-                None,
-                weight,
-                self._bias(b, dtypes.float32),
-                residual,
-                self.relu,
-                None,
-            )
         else:
-            operands = self._x, weight, self._bias(b, y.dtype), residual, self.relu
+            operands = self._x, weight, self._bias(b), residual, self.relu
             b.call("fused.convolution_with_epilogue", y, *operands, *self.how("forward"))
 
     def backward(self, b: BackwardBuilder) -> None:
@@ -171,7 +156,8 @@ class Convolution(Node):
         padded = weight.shape[0] % 8 or weight.shape[1] % 8  # then it is converted along with that
         return weight if padded else b.converted(weight, dtype)
 
-    def _bias(self, b: Builder, dtype: Any) -> Buffer:
+    def _bias(self, b: Builder) -> Buffer:
+        dtype = self.output.dtype
         bias = b.convert(self._conversion(self.output.shape[1:2], dtype, self.layer.bias))
         if self.blocked is None or self.blocked.w_cut.copies == 1:
             return bias

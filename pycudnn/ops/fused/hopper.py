@@ -21,7 +21,6 @@ LINE, _LINE_BYTES = 64, 128
 #: What a block may have for its tiles, less 1 kB for their alignment.
 _SHARED = 222 << 10
 _MOST_STAGES = 8
-TUNE: dict = {}
 
 
 def has_products() -> bool:
@@ -54,12 +53,11 @@ def product(
     columns = 128 if planes % 128 == 0 else 64
     if planes % 256 == 0 and residual is None and depth * columns * _LINE_BYTES > _SHARED // 2:
         columns = 256
-    columns = TUNE.get("columns", columns)
-    groups = TUNE.get("groups", 2)
+    groups = 2
     kept = depth * columns * _LINE_BYTES
     kept *= kept <= 128 << 10
     slot = (groups * 64 + (0 if kept else columns)) * _LINE_BYTES
-    stages = min((_SHARED - kept) // slot, TUNE.get("stages", _MOST_STAGES))
+    stages = min((_SHARED - kept) // slot, _MOST_STAGES)
     gate = "MASKED" if mask is not None else "RELU_AND_MASK" if new_mask is not None else "RELU" if relu else "NONE"
     macros = _macros(dtype, groups, columns, stages) | {"PLANES": planes, "GATE": gate, "RESIDENT": kept > 0}
     macros |= {"FIRST_DEPTH": x.shape[1] // LINE, "DEPTH": depth, "RESIDUAL": residual is not None}
