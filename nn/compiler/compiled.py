@@ -1,21 +1,22 @@
 """The module that `nn.compile` returns."""
 
 import textwrap
+from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, Self
 
 from nn.arguments import real
 from nn.arrays import ARRAY_TYPES, Array, Device, Tree, describe, device_of
-from nn.compiler.lowering import Lowered, Wire, mapped, wires
+from nn.compiler.lowering import Lowered, Wire
 from nn.compiler.program import Clock
 from nn.compiler.stage import Fused, Opaque, Request, Storage, Values, paired
 from nn.compiler.target import Target
 from nn.component import EMPTY
-from nn.containers.container import Composite, _nesting
-from nn.layers.inplace import protected
+from nn.containers.container import Composite
+from nn.layers.trees import leaves as items_of
+from nn.layers.trees import map_leaves, sum_gradients, without_gained_axis, zero_gradient
 from nn.module import Module, Number
+from nn.protection import protect_all, protect_repeats
 from nn.watch import Use, note, watch
 from pycudnn import config
 from pycudnn.runtime.queue import thread
@@ -59,7 +60,7 @@ class _Trail(NamedTuple):
     recording: object
 
 
-class Compiled(Module):
+class Compiled(Composite):
     """Runs `modules[0]` by a plan. See `nn.compile`."""
 
     _results = (*Module._results, "_trail", "_plans")
@@ -74,6 +75,12 @@ class Compiled(Module):
 
     def _plain(self) -> Module:
         return self.modules[0]
+
+    def insert(self, module: Module, index: int | None = None) -> Self:
+        raise self._error("change the net that it was made from instead", TypeError)
+
+    def remove(self, index: int | None = None) -> Self:
+        raise self._error("change the net that it was made from instead", TypeError)
 
     def getParameters(self) -> tuple[Array, Array]:
         return self._plain().getParameters()
@@ -90,12 +97,11 @@ class Compiled(Module):
 
     # Forward
 
-    def updateOutput(self, input: Tree) -> Tree:
-        note(self, Use.FORWARD)
+    def _forward(self, input: Tree) -> Tree:
         self._trail = None
         plans, net = self._net_for(input)
         lowered, stages, position = net.lowered, [], 0
-        values: Values = dict(zip(wires(lowered.input), wires(input)))
+        values: Values = dict(zip(items_of(lowered.input), items_of(input)))
         expects_backward, plans.differentiated = plans.differentiated, False
         self._protect(lowered, values, list(values))
         while position < len(lowered.leaves):
@@ -108,20 +114,17 @@ class Compiled(Module):
             if module.output is not EMPTY:
                 module._clear()
         self._trail = _Trail(plans, net, values, stages, thread.recording)
-        self.output = mapped(values.__getitem__, lowered.output)
-        return self.output
+        return map_leaves(values.__getitem__, lowered.output)
 
     def _net_for(self, input: Tree) -> tuple[_Plans, _Net]:
         """A frozen net is taken at its word that only its own type, device and mode may change."""
         modules = self.modules if self.frozen else self._watch()
         plans = self._current_plans(modules)
         note(self._plain(), Use.READ)
-        key = (repr(mapped(lambda _: 0, input)), *map(_state, modules))
+        key = (repr(map_leaves(lambda _: 0, input)), *map(_state, modules))
         if key not in plans.nets:
             if any(module.train for module in self._plain().listModules() if self.frozen):
                 raise self._error("a frozen net is for inference; call evaluate() on it")
-            if id(self) not in _nesting.checked:
-                Composite._refuse_repeats(self)  # type: ignore[arg-type]
             _remember(plans.nets, key, _Net(self._plain(), input, modules), _MOST_NETS)
         return plans, plans.nets[key]
 
@@ -140,9 +143,8 @@ class Compiled(Module):
 
     @staticmethod
     def _protect(lowered: Lowered, values: Values, fresh: list[Wire]) -> None:
-        for array in wires([values[wire] for wire in fresh if len(lowered.readers[wire]) > 1]):
-            if isinstance(array, ARRAY_TYPES):
-                protected.add(array)
+        protect_all([values[wire] for wire in fresh if len(lowered.readers[wire]) > 1])
+        protect_repeats([values[wire] for wire in fresh])
 
     def _stage(self, net: _Net, position: int, values: Values, differentiable: bool) -> Fused | Opaque:
         live = [values[wire] for wire in net.lowered.live[position]]
@@ -150,7 +152,7 @@ class Compiled(Module):
         stages = net.stages.setdefault(position, {})
         if key not in stages:
             leaves = net.lowered.leaves
-            first = next((values[wire] for wire in wires(leaves[position].input)), None)
+            first = next((values[wire] for wire in items_of(leaves[position].input)), None)
             inference = not differentiable and not any(leaf.module.train for leaf in leaves)
             fused = Fused(net.lowered, position, values, self._target(device_of(first), inference), self.frozen)
             _remember(stages, key, fused if fused.leaves else Opaque(leaves[position]), _MOST_STAGES)
@@ -168,42 +170,41 @@ class Compiled(Module):
     # Backward
 
     def updateGradInput(self, input: Tree, gradOutput: Tree) -> Tree:
-        return self._backward(input, gradOutput, True, None)
+        return self._differentiate(input, gradOutput, True, None)
 
     def accGradParameters(self, input: Tree, gradOutput: Tree, scale: Number = 1.0) -> None:
         """The layers' gradOutputs are not kept, so this works them out again. `backward` does it once."""
-        self._backward(input, gradOutput, False, real("scale", scale, 1.0))
+        self._differentiate(input, gradOutput, False, real("scale", scale, 1.0))
 
     def backward(self, input: Tree, gradOutput: Tree, scale: Number | None = 1.0) -> Tree:
-        return self._backward(input, gradOutput, True, real("scale", scale, 1.0))
+        return self._differentiate(input, gradOutput, True, real("scale", scale, 1.0))
 
-    def _gradient(self, input: Tree, gradOutput: Tree) -> Tree:
-        return self.updateGradInput(input, gradOutput)
-
-    def _backward(self, input: Tree, gradOutput: Tree, data: bool, scale: Number | None) -> Tree:
+    def _differentiate(self, input: Tree, gradOutput: Tree, data: bool, scale: Number | None) -> Tree:
         trail = self._trail_for(input)
         lowered, data = trail.net.lowered, data and self.gradInput is not None
-        values = trail.values | dict(zip(wires(lowered.input), wires(input)))
+        values = trail.values | dict(zip(items_of(lowered.input), items_of(input)))
         wanted = frozenset(w for w in lowered.readers if (data and w.origins) or (scale is not None and w.trained))
-        request, gradients, refused = Request(wanted, scale, self._clock), {}, set()
+        request, refused = Request(wanted, scale, self._clock), set[Wire]()
+        terms: dict[Wire, list[Tree]] = defaultdict(list)
         for wire, gradient in self._checked_by(lambda: list(paired(lowered.output, gradOutput))):
-            _add(gradients, wire, gradient)
+            terms[wire] += [] if gradient is None else [gradient]
         for place in reversed(range(len(trail.stages))):
             stage, left = self._differentiable(trail, place, values)
+            gradients = {wire: _total(trail, wire, values[wire], terms[wire]) for wire in stage.outputs if terms[wire]}
             for wire, gradient in stage.backward(values, gradients, request, left):
-                if gradient is None and wire.trained and scale is not None:
+                if gradient is not None:
+                    terms[wire].append(gradient)
+                elif wire.trained and scale is not None:
                     raise self._error(
                         f"{stage.leaves[0].module._label()} gave no gradInput, which the parameters before it need; "
                         "it must not be None there, and updateGradInput must have set it"
                     )
-                refused |= wire.origins if gradient is None else set()
-                _add(gradients, wire, _like(gradient, values[wire]))
+                else:
+                    refused |= wire.origins
         if not data:
             return None
-        results = {wire: None if wire in refused else gradients.get(wire) for wire in wires(lowered.input)}
-        results |= {wire: _zeros(values[wire]) for wire in results if wire not in refused and wire not in gradients}
-        self.gradInput = EMPTY if refused >= results.keys() else mapped(results.__getitem__, lowered.input)
-        return None if self.gradInput is EMPTY else self.gradInput
+        results = {w: _total(trail, w, values[w], terms[w]) for w in items_of(lowered.input) if w not in refused}
+        return self._keep(map_leaves(results.get, lowered.input) if results else None)
 
     def _trail_for(self, input: Tree) -> _Trail:
         note(self, Use.RAN)
@@ -211,8 +212,8 @@ class Compiled(Module):
             raise self._error("a frozen net has no backward pass; compile it without frozen=True")
         if (trail := self._trail) is None:
             raise self._error("the backward pass needs a forward pass first")
-        before = [trail.values[wire] for wire in wires(trail.net.lowered.input)]
-        if [*map(_signature, wires(input))] != [*map(_signature, before)]:
+        before = [trail.values[wire] for wire in items_of(trail.net.lowered.input)]
+        if [*map(_signature, items_of(input))] != [*map(_signature, before)]:
             expected = ", ".join(f"{describe(item)} in {getattr(item, 'dtype', None)}" for item in before)
             raise self._error(f"expected the input of the last forward pass, {expected}; got {describe(input)}")
         if self._current_plans(self._watch()) is not trail.plans:
@@ -270,21 +271,9 @@ def _remember(memory: dict[Any, Any], key: Hashable, value: Any, most: int) -> N
     memory[key] = value
 
 
-def _add(gradients: Values, wire: Wire, term: Tree) -> None:
-    def total(first: Tree, second: Tree) -> Tree:
-        if first is None or second is None:
-            return second if first is None else first
-        return [*map(total, first, second)] if isinstance(first, list | tuple) else first + second
-
-    if term is not None:
-        gradients[wire] = total(gradients.get(wire), term)
-
-
-def _like(gradient: Tree, value: Tree) -> Tree:
-    """Batch normalisation gives a single sample a batch axis, in its gradInput too."""
-    arrays = isinstance(gradient, ARRAY_TYPES) and isinstance(value, ARRAY_TYPES)
-    return gradient[0] if arrays and gradient.shape == (1, *value.shape) else gradient
-
-
-def _zeros(value: Tree) -> Tree:
-    return np.zeros_like(value) if isinstance(value, ARRAY_TYPES) else None
+def _total(trail: _Trail, wire: Wire, value: Tree, terms: list[Tree]) -> Tree:
+    if len(terms) == 1:
+        return without_gained_axis(terms[0], value)
+    storage: Any = trail.plans.storage_for(device_of(next(iter(items_of(value)), None)), "sums")
+    name = str(list(trail.values).index(wire))
+    return sum_gradients(storage, name, value, terms) if terms else zero_gradient(storage, name, value)

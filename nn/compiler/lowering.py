@@ -1,15 +1,20 @@
 """From a tree of modules to a list of leaves, joined by wires. Containers and their tables disappear."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from nn.arrays import Tree
 from nn.containers.concat_table import ConcatTable
+from nn.containers.container import Composite
 from nn.containers.sequential import Sequential
+from nn.layers.routing import FlattenTable
 from nn.layers.shape import Identity
+from nn.layers.trees import leaves as items_of
+from nn.layers.trees import map_leaves
 from nn.module import Module
+from nn.moving import contents
 
 _PASSES = ("forward", "backward", "updateOutput", "updateGradInput", "accGradParameters")
 
@@ -34,21 +39,13 @@ class Leaf:
     output: Wire
     #: The containers that lead to it, as errors name them.
     place: str
+    #: Its position in each of them.
+    path: tuple[int, ...]
     #: Whether it only stands for the module's `gradInput` being None.
     stops: bool = False
 
-
-def wires(tree: Tree) -> Iterator[Any]:
-    """What is within nested lists."""
-    if isinstance(tree, list | tuple):
-        for item in tree:
-            yield from wires(item)
-    else:
-        yield tree
-
-
-def mapped(function: Callable[[Any], Any], tree: Tree) -> Tree:
-    return [mapped(function, item) for item in tree] if isinstance(tree, list | tuple) else function(tree)
+    def labelled(self, text: str) -> str:
+        return f"({'.'.join(map(str, self.path))}): {text}" if self.path else text
 
 
 def follows(module: Module, base: type, *methods: str) -> bool:
@@ -63,31 +60,34 @@ class Lowered:
         self.leaves: list[Leaf] = []
         #: The containers that were dissolved.
         self.containers: list[Module] = []
-        self.input = mapped(lambda _: Wire(), input)
-        self.output = self._lower(net, self.input, "")
+        fields = ([value for name, value in vars(m).items() if name != "modules"] for m in net.listModules())
+        #: Modules that others refer to, and so may look into: an unpooling layer needs its pooling's winners.
+        self.watched = {id(item) for own in fields for item in contents(own) if isinstance(item, Module)}
+        self.input = map_leaves(lambda _: Wire(), input)
+        self.output = self._lower(net, self.input, "", ())
         #: The positions of the leaves that read each wire. One past the last stands for the net's output.
         self.readers: dict[Wire, list[int]] = defaultdict(list)
         for position, tree in enumerate([*(leaf.input for leaf in self.leaves), self.output]):
-            for wire in wires(tree):
+            for wire in items_of(tree):
                 self.readers[wire].append(position)
         #: At each position, the wires from before it that are still to be read.
         self.live: list[list[Wire]] = []
-        live = list(wires(self.input))
+        live = items_of(self.input)
         for position, leaf in enumerate(self.leaves):
             self.live.append([wire for wire in live if max(self.readers[wire], default=-1) >= position])
             live = [*self.live[-1], leaf.output]
 
-    def _lower(self, module: Module, input: Tree, place: str) -> Tree:
+    def _lower(self, module: Any, input: Tree, place: str, path: tuple[int, ...]) -> Tree:
         if module.gradInput is None:
-            input = mapped(lambda wire: self._add(module, wire, place, Wire([]), stops=True), input)
+            input = map_leaves(lambda wire: self._add(Leaf(module, wire, Wire([]), place, path, stops=True)), input)
 
         def run(position: int, child_input: Tree) -> Tree:
-            path = f"{place} > " * bool(place) + f"{module._name()}[{position}]"
-            return self._lower(module.modules[position], child_input, path)
+            inner = f"{place} > " * bool(place) + module._place_of(position)
+            return self._lower(module.modules[position], child_input, inner, (*path, position))
 
         leaves, containers = len(self.leaves), len(self.containers)
         try:
-            output = _wired(module, input, run)
+            output = None if id(module) in self.watched else _wired(module, input, run)
         except (
             TypeError,
             ValueError,
@@ -98,11 +98,11 @@ class Lowered:
             return output
         del self.leaves[leaves:], self.containers[containers:]
         trained = bool((module.parameters() or [[]])[0]) or not type(module).__module__.startswith("nn.")
-        return self._add(module, input, place, Wire(list(wires(input)), trained))
+        return self._add(Leaf(module, input, Wire(items_of(input), trained), place, path))
 
-    def _add(self, module: Module, input: Tree, place: str, output: Wire, stops: bool = False) -> Wire:
-        self.leaves.append(Leaf(module, input, output, place, stops))
-        return output
+    def _add(self, leaf: Leaf) -> Wire:
+        self.leaves.append(leaf)
+        return leaf.output
 
 
 def _wired(module: Any, input: Tree, run: Callable[[int, Tree], Tree]) -> Tree:
@@ -115,5 +115,8 @@ def _wired(module: Any, input: Tree, run: Callable[[int, Tree], Tree]) -> Tree:
         for position in range(len(module.modules)):
             input = run(position, input)
         return input
+    if isinstance(module, FlattenTable):  # a wire may yet turn out to be a table
+        return None
     router = next((cls for cls in type(module).__mro__ if "_wire" in vars(cls)), None)
-    return module._wire(input, run) if router is not None and follows(module, router) else None
+    composite = ("_forward", "_backward") * isinstance(module, Composite)
+    return module._wire(input, run) if router is not None and follows(module, router, *composite) else None

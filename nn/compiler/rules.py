@@ -113,7 +113,7 @@ def space_to_depth(conv: Node, reader: Node | None, target: Target) -> Node | No
 
 
 def _time_us(conv: Convolution, target: Target) -> float:
-    """Of the passes that are sure to run, by the rankings in the algorithm cache, and of cutting or padding the image."""
+    """Of the passes that are sure to run, as the algorithm cache ranks them, and of cutting or padding the image."""
     shapes = conv.blocked[:3] if conv.blocked else (conv.image.shape, conv.layer.weight.shape, conv.result.shape)
     operations: list[Operation] = ["backward_data" if conv.layer._transposed else "forward"]
     operations += [] if target.inference else ["backward_filter"]

@@ -9,15 +9,17 @@ import numpy as np
 
 from nn.arrays import ARRAY_TYPES, Array, Device, Tree, allocate, describe, device_of, device_text
 from nn.compiler.builder import SCALE, BackwardBuilder, Buffer, Builder, Step
-from nn.compiler.lowering import Leaf, Lowered, Wire, mapped, wires
+from nn.compiler.lowering import Leaf, Lowered, Wire
 from nn.compiler.memory import side_by_side
 from nn.compiler.nodes import Node, node_for
 from nn.compiler.program import Clock, Program
 from nn.compiler.rules import rewrite
 from nn.compiler.target import Target
-from nn.component import EMPTY, Component
-from nn.containers.container import _locate
-from nn.layers.inplace import protected
+from nn.component import Component
+from nn.containers.container import _locate, skipped
+from nn.layers.trees import leaves as items_of
+from nn.layers.trees import map_leaves
+from nn.protection import protected
 from pycudnn import dtypes
 
 #: What each wire carries, or its gradient.
@@ -51,7 +53,7 @@ class Opaque:
     """A module that runs by its own methods."""
 
     def __init__(self, leaf: Leaf) -> None:
-        self.leaves, self.inputs, self.outputs = [leaf], list(wires(leaf.input)), [leaf.output]
+        self.leaves, self.inputs, self.outputs = [leaf], items_of(leaf.input), [leaf.output]
         self._leaf, self._module = leaf, leaf.module
 
     @contextmanager
@@ -66,7 +68,7 @@ class Opaque:
             clock(self.lines()[0])
 
     def forward(self, values: Values, clock: Clock | None) -> None:
-        input = mapped(values.__getitem__, self._leaf.input)
+        input = map_leaves(values.__getitem__, self._leaf.input)
         if not self._leaf.stops:
             with self._running(clock):
                 input = self._module.forward(input)
@@ -77,26 +79,26 @@ class Opaque:
         module, gradOutput = self._module, gradients.get(self._leaf.output)
         if self._leaf.stops or gradOutput is None:
             return [(self.inputs[0], None)] * self._leaf.stops
-        input, skipped = mapped(values.__getitem__, self._leaf.input), request.wanted.isdisjoint(self.inputs)
+        input, unwanted = map_leaves(values.__getitem__, self._leaf.input), request.wanted.isdisjoint(self.inputs)
         with self._running(request.clock):
             kept = module.gradInput
-            module.gradInput = None if skipped else kept
+            module.gradInput = None if unwanted else kept
             try:
                 passes = (module._gradient, ()) if request.scale is None else (module.backward, (request.scale,))
                 gradInput = passes[0](input, gradOutput, *passes[1])
             finally:
-                module.gradInput = kept if skipped else module.gradInput
-        return [] if skipped else list(paired(self._leaf.input, gradInput))
+                module.gradInput = kept if unwanted else module.gradInput
+        return [] if unwanted else list(paired(self._leaf.input, gradInput))
 
     def lines(self) -> list[str]:
-        return [] if self._leaf.stops else [f"{self._leaf.place} {self._module._label()}".strip()]
+        return [] if self._leaf.stops else [self._leaf.labelled(self._module._label())]
 
 
 def paired(tree: Tree, gradient: Tree) -> Iterator[tuple[Wire, Tree]]:
     if isinstance(tree, Wire):
-        yield tree, None if gradient is EMPTY else gradient
+        yield tree, None if skipped(gradient) else gradient
         return
-    if gradient is None or gradient is EMPTY:
+    if skipped(gradient):
         gradient = [None] * len(tree)
     if not isinstance(gradient, list | tuple) or len(gradient) != len(tree):
         raise ValueError(f"expected a list of {len(tree)} gradients, got {describe(gradient)}")
@@ -114,27 +116,31 @@ class Fused:
             for wire in net.live[start]
             if isinstance(value := values[wire], ARRAY_TYPES) and device_of(value) == target.device
         }
-        nodes: list[Any] = list(takewhile(bool, map(self._node, net.leaves[start:])))
+        nodes: list[Any] = list(takewhile(bool, (self._node(leaf, net) for leaf in net.leaves[start:])))
         self.leaves = net.leaves[start : start + len(nodes)]
-        read = {wire for leaf in self.leaves for wire in wires(leaf.input)}
+        read = {wire for leaf in self.leaves for wire in items_of(leaf.input)}
         self.inputs = [wire for wire in net.live[start] if wire in read]
         end = start + len(nodes)
         self._producers = {leaf.output: leaf.module for leaf in self.leaves}
         self.outputs = [wire for wire in self._producers if max(net.readers[wire], default=0) >= end]
         if nodes:
-            self._places = {id(leaf.module): leaf.place for leaf in self.leaves}
+            self._leaf_of = {id(leaf.module): leaf for leaf in self.leaves}
             self.nodes = rewrite(nodes, [self._buffers[wire] for wire in self.outputs], target)
             self._plan(net, frozen)
 
-    def _node(self, leaf: Leaf) -> Node | None:
-        if leaf.stops or any(wire not in self._buffers for wire in wires(leaf.input)):
+    def _node(self, leaf: Leaf, net: Lowered) -> Node | None:
+        if (
+            leaf.stops
+            or id(leaf.module) in net.watched
+            or any(wire not in self._buffers for wire in items_of(leaf.input))
+        ):
             return None
-        if node := node_for(leaf.module, mapped(self._buffers.get, leaf.input), self.target.device):
+        if node := node_for(leaf.module, map_leaves(self._buffers.get, leaf.input), self.target.device):
             self._buffers[leaf.output] = node.output
         return node
 
     def _label(self, node: Node) -> str:
-        return f"{self._places[id(node.modules[0])]} {node}".strip()
+        return self._leaf_of[id(node.modules[0])].labelled(str(node))
 
     def lines(self) -> list[str]:
         return [*map(self._label, self.nodes)]

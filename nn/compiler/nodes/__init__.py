@@ -14,12 +14,12 @@ from nn.compiler.nodes.normalisation import Normalisation
 from nn.compiler.nodes.pointwise import Chain
 from nn.layers.activation import Pointwise
 from nn.layers.convolution import Convolution as ConvolutionLayer
-from nn.layers.convolution import SpatialFullConvolution
+from nn.layers.convolution import FullConvolution
 from nn.layers.linear import Linear
 from nn.layers.normalization import BatchNorm
-from nn.layers.pooling import MaxPooling, SpatialAveragePooling
-from nn.layers.shape import View
-from nn.layers.table import CAddTable
+from nn.layers.pooling import AveragePooling, MaxPooling, SpatialMaxPooling
+from nn.layers.shape import Reshaping
+from nn.layers.table import CAddTable, accept_alike
 from pycudnn import Tensor, layout
 from pycudnn.runtime.memory import Memory
 
@@ -44,7 +44,7 @@ def _phantom(value: Buffer, device: Device) -> Array:
 def _sum(module: Any, terms: list[Any], device: Device) -> Node | None:
     if not follows(module, CAddTable) or not all(isinstance(term, Buffer) and term.size for term in terms):
         return None
-    module._check([_phantom(term, device) for term in terms])
+    accept_alike(module, [_phantom(term, device) for term in terms])
     dtype = terms[0].dtype if len({term.dtype for term in terms}) == 1 else module._place[1]
     return Chain([module], terms, terms[0].like(dtype=dtype)) if len(terms) <= 8 else None
 
@@ -53,7 +53,7 @@ def _layer(module: Any, x: Buffer, like: Array) -> Node | None:
     if follows(module, Pointwise):
         module._accept(like)
         return Chain([module], [x], x.like(dtype=module._output_type(like)), (module,))
-    if follows(module, View):
+    if follows(module, Reshaping):
         return simple.Reshape([module], [x], x.like(module._shape(like)))
     if follows(module, Linear) and module._batch(like) is like:
         module._weight_for((module.outputSize, module.inputSize))
@@ -63,14 +63,12 @@ def _layer(module: Any, x: Buffer, like: Array) -> Node | None:
         return Normalisation([module], [x], x.like(), training) if training or not module.train else None
     if len(x.shape) != 4:
         return None
-    if any(
-        follows(module, base, "_convolve") for base in (ConvolutionLayer, SpatialFullConvolution)
-    ):
+    if any(follows(module, base, "_convolve", "_accumulate") for base in (ConvolutionLayer, FullConvolution)):
         batch, weight, window, output = module._geometry(like)
-        if batch is like and weight is module.weight:
+        if batch is like and weight is module.weight and len(window.size) == 2:
             return Convolution([module], [x], Buffer(output, module._arithmetic()), window)
-    for base, node in (MaxPooling, simple.MaxPooling), (SpatialAveragePooling, simple.AveragePooling):
-        if follows(module, base, "_pool", "_spread"):
-            batch, window, output = module._geometry(like)
-            return node([module], [x], x.like(output), window) if batch is like else None
+    if any(follows(module, base, "_pool", "_spread") for base in (MaxPooling, SpatialMaxPooling, AveragePooling)):
+        batch, window, output = module._geometry(like)
+        node = simple.MaxPooling if isinstance(module, MaxPooling) else simple.AveragePooling
+        return node([module], [x], x.like(output), window) if batch is like and len(window.size) == 2 else None
     return None
