@@ -26,6 +26,6 @@ def list_kernels(call, dtype):
     kept = call.array("float32", *folding.kept_shape(256, 64))
     call.run(fused.convert_weights, *Conversion(folded, w))
     call.run(fused.to_blocks, x, call.array(dtype, 2, 3, 14, 14), Cut((2, 2), (1, 1)))
-    call.run(fused.product, y, mask, x, None, folded, vector, y, True, None)
+    call.run(fused.product, y, mask, x, x, call.array(half, 256, 128, 1, 1), vector, y, True, None, 2)
     call.run(fused.fold_forward, folded, vector, kept, vector, vector, x, w, None, vector, vector, 1e-5, 0.1)
     call.run(fused.fold_backward, folded, vector, w, vector, vector, y, x, kept, w, vector, 1e-5, 1.0)

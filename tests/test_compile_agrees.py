@@ -100,7 +100,7 @@ def test_random_trees_in_16_bits(device, rng, every_rule, seed):
 def test_any_rules_in_any_order_compute_the_same(every_rule, monkeypatch, seed):
     rng, cpu = np.random.default_rng(seed), SimpleNamespace(put=np.array)
     if seed % 2:
-        monkeypatch.setattr(rules, "JOINING", list(rng.permutation(rules.JOINING)[:5]))
+        monkeypatch.setattr(rules, "JOINING", list(rng.permutation(rules.JOINING)[:6]))
     net, x = random_net(seed, (5, 8, 16) if seed % 5 == 0 else (64, 128)), normal(rng, 2, 3, 8, 8)
     plain, compiled = (story(wrap(net.clone()), x, cpu) for wrap in (lambda n: n, nn.compile))
     for name, want in plain.items():

@@ -94,6 +94,13 @@ def test_product(rng, products, image, channels, more, planes, dtype):
     agree("product", dtype, y, None, x, second, w, bias, None, False, None)
 
 
+@pytest.mark.parametrize(("size", "stride"), [((3, 4), 2), ((28, 31), 2), ((31, 29), 3)])
+def test_product_with_a_strided_shortcut(rng, products, size, stride):
+    shapes = [(9, planes, *(-(-n // stride) for n in size)) for planes in (64, 256)]
+    x, y, second, w = (normal(rng, *shape, dtype="float16") for shape in [*shapes, (9, 128, *size), (256, 192, 1, 1)])
+    agree("product", "float16", y, None, x, second, w, None, None, True, None, stride)
+
+
 @pytest.mark.parametrize(
     ("image", "channels", "planes", "dtype", "mean"),
     [

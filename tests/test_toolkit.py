@@ -109,7 +109,8 @@ def kernels_for(dtype):
 @pytest.mark.parametrize("architecture", [75, 80, 90, 100])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_kernel_compiles(dtype, architecture):
-    cubins = [compile_cubin(source, architecture) for source in kernels_for(dtype) | {race.SOURCE}]
+    sources = kernels_for(dtype) | {race.SOURCE}
+    cubins = [compile_cubin(source, 90 if "wgmma." in source else architecture) for source in sources]
     assert all(map(_is_whole, cubins))
     for file in Path(pycudnn.__file__).parent.rglob("*.cu"):
         for name in re.findall(r"^(?:KERNEL\(.+?\)|extern .* void) (\w+)\(", file.read_text(), re.MULTILINE):

@@ -12,6 +12,7 @@ from typing import Any
 
 from nn.compiler.builder import Buffer
 from nn.compiler.nodes import Chain, Convolution, Node, Normalisation
+from nn.compiler.nodes.convolution import SumOfConvolutions
 from nn.compiler.nodes.normalisation import FoldedNormalisation
 from nn.compiler.target import Target
 from pycudnn import config
@@ -19,9 +20,12 @@ from pycudnn.cudnn.convolution import Operation
 from pycudnn.ops.convolution import epilogue_of, problem_of, ranking_for
 from pycudnn.ops.fused.blocks import Blocked
 from pycudnn.ops.fused.folding import MOST_CHANNELS
+from pycudnn.ops.fused.tensor_maps import LINE
 
 #: The source of a chain's slope grows exponentially with its length.
 _LONGEST_CHAIN = 4
+#: The most channels of two convolutions that are joined. Deeper products are quicker apart, in cuDNN.
+_DEEPEST_PAIR = 768
 #: An image with more channels than this fills the tensor cores as it is.
 _FEW_CHANNELS = 4
 #: Bytes a microsecond at which an image is cut into blocks, on an H100.
@@ -85,6 +89,28 @@ def training_norm_into_product(conv: Node, norm: Node, target: Target) -> Node |
     return None
 
 
+def shortcut_into_product(shortcut: Node, main: Node, target: Target) -> Node | None:
+    """In inference, the result of a shortcut's 1x1 convolution need not be written only to be added."""
+    if (
+        not isinstance(shortcut, Convolution)
+        or not isinstance(main, Convolution)
+        or main.residual is not shortcut.output
+    ):
+        return None
+    (x, *residual), (size, stride, padding, *_) = shortcut.inputs, shortcut.window
+    bare = shortcut.takes_epilogue(target) and not residual and not shortcut.relu and x.dtype == main.output.dtype
+    fits = (size, padding) == ((1, 1), (0, 0)) and stride[0] == stride[1] <= 8 and x.shape[1] % LINE == 0
+    if (
+        target.inference
+        and bare
+        and fits
+        and main.is_product(target)
+        and x.shape[1] + main.image.shape[1] <= _DEEPEST_PAIR
+    ):
+        return SumOfConvolutions(shortcut.modules + main.modules, [main.image, x], main.output, main, shortcut)
+    return None
+
+
 def activations_into_chain(first: Node, second: Node, target: Target) -> Node | None:
     if isinstance(first, Chain) and isinstance(second, Chain) and len(second.inputs) == 1 and target.inexact:
         activations = first.activations + second.activations
@@ -99,11 +125,18 @@ def cancelled_bias(conv: Node, norm: Node | None, target: Target) -> Node | None
     return None
 
 
+def whole_image_as_matrix(conv: Node, reader: Node | None, target: Target) -> Node | None:
+    if not isinstance(conv, Convolution) or not target.inexact or len(conv.modules) > 1 or conv.layer._modes:
+        return None
+    whole = conv.window.size == conv.image.shape[2:] and not any(conv.window.padding) and max(conv.window.dilation) == 1
+    return replace(conv, dense=True) if whole and conv.layer.groups == 1 and conv.blocked is None else None
+
+
 def space_to_depth(conv: Node, reader: Node | None, target: Target) -> Node | None:
     """Tensor cores idle on an image of few channels. The tuner times the plain form against some over blocks."""
     if not isinstance(conv, Convolution) or not conv.is_free(target) or conv.image.shape[1] > _FEW_CHANNELS:
         return None
-    if max(conv.window.dilation) > 1 or math.prod(conv.window.stride) > 256:
+    if conv.dense or max(conv.window.dilation) > 1 or math.prod(conv.window.stride) > 256:
         return None
     shapes = conv.image.shape, conv.result.shape
     forms = [Blocked.of(*shapes, conv.window, span) for span in (4, 2, 1) if shapes[1][3] % span == 0]
@@ -135,9 +168,14 @@ JOINING: list[Callable[[Node, Node, Target], Node | None]] = [
     rectifier_into_norm,
     relu_into_convolution,
     training_norm_into_product,
+    shortcut_into_product,
     activations_into_chain,
 ]
-POSING: list[Callable[[Node, Node | None, Target], Node | None]] = [cancelled_bias, space_to_depth]
+POSING: list[Callable[[Node, Node | None, Target], Node | None]] = [
+    cancelled_bias,
+    whole_image_as_matrix,
+    space_to_depth,
+]
 
 
 def rewrite(nodes: list[Node], outputs: list[Buffer], target: Target) -> list[Node]:

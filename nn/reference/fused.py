@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from nn.reference.channels import batch_norm_backward, batch_norm_forward, bias_backward, column
-from nn.reference.convolution import convolution_forward
+from nn.reference.convolution import convolution_backward_data, convolution_backward_filter, convolution_forward
 from nn.reference.elementwise import quiet, wide
 from pycudnn.dtypes import DType
 from pycudnn.ops.channels import Rectifier
@@ -17,6 +17,9 @@ from pycudnn.ops.fused.blocks import Cut
 from pycudnn.ops.fused.weights import conversions, folded
 from pycudnn.tuning.find import Policy
 from pycudnn.window import Window
+
+dense_forward, dense_backward_data = convolution_forward, convolution_backward_data
+dense_backward_filter = convolution_backward_filter
 
 
 def _passes(x: ndarray, rectifier: Rectifier) -> ndarray:
@@ -154,8 +157,10 @@ def product(
     residual: ndarray | None,
     relu: bool,
     mask: ndarray | None,
+    stride: int = 1,
 ) -> None:
-    rows = _rows(x if more is None else np.concatenate([wide(x), wide(more)], 1), w.dtype) @ _rows(w, w.dtype).T
+    x = x if more is None else np.concatenate([wide(x), wide(more)[..., ::stride, ::stride]], 1)
+    rows = _rows(x, w.dtype) @ _rows(w, w.dtype).T
     if bias is not None:
         rows += wide(bias).reshape(-1, len(w)).sum(0)
     total = _sum(np.moveaxis(rows.reshape(len(y), *y.shape[2:], -1), -1, 1), residual)
@@ -249,6 +254,10 @@ def convert_weights(*operands: Any) -> None:
 
 def reshape(out: ndarray, source: ndarray) -> None:
     out[...] = source.reshape(out.shape)
+
+
+def join(out: ndarray, *parts: ndarray) -> None:
+    out[...] = np.concatenate(parts, 1)
 
 
 def _canvas(blocks: ndarray, image: ndarray, cut: Cut) -> tuple[ndarray, list[ndarray]]:

@@ -8,15 +8,19 @@ import numpy as np
 from nn.compiler.builder import SCALE, BackwardBuilder, Buffer, Builder, Product
 from nn.compiler.nodes.node import Node
 from nn.compiler.target import Target
+from pycudnn import dtypes
 from pycudnn.cudnn.convolution import Operation
 from pycudnn.layout import Shape
 from pycudnn.ops.fused.blocks import Blocked
-from pycudnn.ops.fused.hopper import LINE
+from pycudnn.ops.fused.tensor_maps import LINE
 from pycudnn.ops.fused.weights import Conversion
 from pycudnn.window import Window
 
 #: Beyond this many channels in, arithmetic bounds a product rather than memory, and cuDNN is the faster.
 _DEEPEST_PRODUCT = 512
+#: The same where cuDNN has the epilogue too.
+_DEEPEST_SUM = 256
+TUNE = {"product": True}
 
 
 @dataclass(eq=False)
@@ -30,6 +34,8 @@ class Convolution(Node):
     #: Whether a batch norm takes the bias away again, so that its gradient is zero.
     bias_cancels: bool = False
     blocked: Blocked | None = None
+    #: Whether it runs as a matrix product, its window being the whole image.
+    dense: bool = False
 
     @property
     def layer(self) -> Any:
@@ -54,7 +60,7 @@ class Convolution(Node):
         return target.inexact and dense and small and not self.layer._modes
 
     def takes_epilogue(self, target: Target) -> bool:
-        return self.is_free(target) and not self.layer._transposed
+        return self.is_free(target) and not self.layer._transposed and not self.dense
 
     def is_product(self, target: Target) -> bool:
         """Whether it is a large 1x1 convolution that widens or narrows, for the kernels of `fused.hopper`."""
@@ -66,6 +72,9 @@ class Convolution(Node):
     def how(self, operation: Operation) -> tuple[Any, ...]:
         return self.layer._how(self.blocked.window if self.blocked else self.window, operation)
 
+    def _operator(self, operation: Operation) -> str:
+        return f"fused.dense_{operation}" if self.dense else f"convolution_{operation}"
+
     def forward(self, b: Builder) -> None:
         self._x, y, bias, weight = self.inputs[0], self.output, self.layer.bias, self._weight(b)
         if self.layer._transposed:
@@ -75,9 +84,27 @@ class Convolution(Node):
         self._x = self._as_image(b, self._x)
         y, residual = (value and self._as_result(b, value) for value in (y, self.residual))
         if not self.has_epilogue or not self.takes_epilogue(b.target):
-            b.call("convolution_forward", y, self._x, weight, bias, *self.how("forward"))
+            b.call(self._operator("forward"), y, self._x, weight, bias, *self.how("forward"))
+        elif (
+            residual
+            and self.is_product(b.target)
+            and self._x.shape[1] <= min(y.shape[1], _DEEPEST_SUM)
+            and TUNE["product"]
+        ):
+            b.call(
+                "fused.product",
+                y,
+                None,
+                self._x,
+                None,
+                weight,
+                self._bias(b, dtypes.float32),
+                residual,
+                self.relu,
+                None,
+            )
         else:
-            operands = self._x, weight, self._bias(b), residual, self.relu
+            operands = self._x, weight, self._bias(b, y.dtype), residual, self.relu
             b.call("fused.convolution_with_epilogue", y, *operands, *self.how("forward"))
 
     def backward(self, b: BackwardBuilder) -> None:
@@ -101,7 +128,9 @@ class Convolution(Node):
 
         def alone(dx: Buffer) -> None:
             if layer._transposed:
-                b.call("convolution_forward", self._as_result(b, dx), dy, self._weight(b), None, *self.how("forward"))
+                b.call(
+                    self._operator("forward"), self._as_result(b, dx), dy, self._weight(b), None, *self.how("forward")
+                )
             else:
                 self._spread(b, dx, dy, self._weight(b), None)
 
@@ -117,19 +146,19 @@ class Convolution(Node):
 
     def _spread(self, b: Builder, image: Buffer, result: Buffer, weight: Any, bias: Any) -> None:
         if self.blocked is None:
-            b.call("convolution_backward_data", image, result, weight, bias, *self.how("backward_data"))
+            b.call(self._operator("backward_data"), image, result, weight, bias, *self.how("backward_data"))
             return
         blocks = Buffer(self.blocked.x, self.output.dtype)
-        b.call("convolution_backward_data", blocks, result, weight, None, *self.how("backward_data"))
+        b.call(self._operator("backward_data"), blocks, result, weight, None, *self.how("backward_data"))
         b.call("fused.from_blocks", image, blocks, bias, self.blocked.x_cut, None)
 
     def _accumulate(self, b: Builder, image: Buffer, result: Buffer) -> None:
         gradient, how = self.layer.gradWeight, self.how("backward_filter")
         if self.blocked is None:
-            b.call("convolution_backward_filter", gradient, image, result, SCALE, *how)
+            b.call(self._operator("backward_filter"), gradient, image, result, SCALE, *how)
             return
         b.call("pointwise", blocks := Buffer(self.blocked.w, self.output.dtype), np.positive, 0.0)
-        b.call("convolution_backward_filter", blocks, image, result, 1.0, *how)
+        b.call(self._operator("backward_filter"), blocks, image, result, 1.0, *how)
         b.call("fused.from_blocks", gradient, blocks, None, self.blocked.w_cut, SCALE)
 
     def _as_image(self, b: Builder, image: Buffer) -> Buffer:
@@ -154,10 +183,9 @@ class Convolution(Node):
             b.prepare("fused.to_blocks", blocks := Buffer(self.blocked.w, dtype), weight, self.blocked.w_cut)
             return blocks
         padded = weight.shape[0] % 8 or weight.shape[1] % 8  # then it is converted along with that
-        return weight if padded else b.converted(weight, dtype)
+        return weight if padded and not self.dense else b.converted(weight, dtype)
 
-    def _bias(self, b: Builder) -> Buffer:
-        dtype = self.output.dtype
+    def _bias(self, b: Builder, dtype: Any) -> Buffer:
         bias = b.convert(self._conversion(self.output.shape[1:2], dtype, self.layer.bias))
         if self.blocked is None or self.blocked.w_cut.copies == 1:
             return bias
@@ -166,4 +194,35 @@ class Convolution(Node):
 
     def remarks(self) -> list[str]:
         blocks = [f"over blocks of {'x'.join(map(str, self.blocked.x_cut.block[::-1]))}"] if self.blocked else []
-        return ["folded"] * (self.norm is not None) + blocks
+        return ["folded"] * (self.norm is not None) + blocks + ["as a matrix"] * self.dense
+
+
+@dataclass(eq=False)
+class SumOfConvolutions(Node):
+    """Two 1x1 convolutions whose results are added, as one product over both inputs. For inference."""
+
+    main: Convolution
+    #: It may have a stride.
+    shortcut: Convolution
+
+    def forward(self, b: Builder) -> None:
+        parts, y = (self.main, self.shortcut), self.output
+        weight = Buffer((y.shape[1], sum(value.shape[1] for value in self.inputs), 1, 1), y.dtype)
+        b.prepare("fused.join", weight, *(part._weight(b) for part in parts))
+        biases = [part._bias(b, dtypes.float32) for part in parts]
+        b.prepare("pointwise", bias := biases[0].like(), np.add, *biases)
+        b.call(
+            "fused.product",
+            y,
+            None,
+            *self.inputs,
+            weight,
+            bias,
+            None,
+            self.main.relu,
+            None,
+            self.shortcut.window.stride[0],
+        )
+
+    def remarks(self) -> list[str]:
+        return [*self.main.remarks(), "one product"]

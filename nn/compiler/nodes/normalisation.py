@@ -10,7 +10,7 @@ from nn.compiler.nodes.node import Node
 from pycudnn import dtypes
 from pycudnn.ops.channels import Rectifier, mask_shape
 from pycudnn.ops.fused.folding import kept_shape
-from pycudnn.ops.fused.hopper import LINE
+from pycudnn.ops.fused.tensor_maps import LINE
 
 
 def _mask_for(value: Buffer) -> Buffer:

@@ -14,7 +14,8 @@ from pycudnn.array import DeviceArray
 from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
 from pycudnn.ops.call import Call, operator
-from pycudnn.ops.fused.hopper import LINE, add_moments
+from pycudnn.ops.fused.hopper import add_moments
+from pycudnn.ops.fused.tensor_maps import LINE
 from pycudnn.ops.source import kernel
 from pycudnn.ops.staging import readable, writable
 from pycudnn.runtime.kernel import Kernel

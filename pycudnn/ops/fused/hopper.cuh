@@ -38,6 +38,11 @@ struct Barrier {
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
                      ::"r"(to), "l"(&map), "r"(shared_address(this)), "r"(column), "r"(row) : "memory");
     }
+    // The same for a run of pixels, from the given one on, at the strides that the map has.
+    INLINE void fetch_pixels(u32 to, const TensorMap& map, int channel, int x, int y, int image) {
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %7};"
+                     ::"r"(to), "l"(&map), "r"(shared_address(this)), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(u16(0)) : "memory");
+    }
     INLINE void fetch_5d(u32 to, const TensorMap& map, int first, int last) {
         asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %5, %5, %5, %4}], [%2];"
                      ::"r"(to), "l"(&map), "r"(shared_address(this)), "r"(first), "r"(last), "r"(0) : "memory");

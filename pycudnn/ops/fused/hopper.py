@@ -3,21 +3,19 @@
 Operands are packed and channels-last, in 16 bits, with channels in multiples of 64.
 """
 
-import ctypes
-from collections.abc import Sequence
 from typing import Any
 
 from pycudnn import dtypes
 from pycudnn.array import DeviceArray
 from pycudnn.dtypes import DType
-from pycudnn.ops.call import Argument, Call, ceil_div, operator
+from pycudnn.ops.call import Call, ceil_div, operator
+from pycudnn.ops.fused import tensor_maps
+from pycudnn.ops.fused.tensor_maps import LINE
 from pycudnn.ops.source import kernel
 from pycudnn.ops.staging import readable, writable
-from pycudnn.runtime.driver import cu
 from pycudnn.runtime.stream import current_stream
 
-#: The channels in a line of a tile, and its bytes.
-LINE, _LINE_BYTES = 64, 128
+_LINE_BYTES = 2 * LINE
 #: What a block may have for its tiles, less 1 kB for their alignment.
 _SHARED = 222 << 10
 _MOST_STAGES = 8
@@ -40,20 +38,21 @@ def product(
     residual: DeviceArray | None,
     relu: bool,
     mask: DeviceArray | None,
+    stride: int = 1,
 ) -> None:
     """y = the 1x1 convolution of x and `more`, side by side, with w, plus the bias's rows and the residual.
 
     With `relu` it is then rectified, and `new_mask` notes where it passed. Or else it is zeroed outside `mask`.
+    `stride` is that of the convolution over `more`.
     """
     dtype = w.dtype
     x, more, w, residual = (readable(call, array, dtype) for array in (x, more, w, residual))  # type: ignore[assignment]
     y, bias = writable(call, y, dtype), readable(call, bias, dtypes.float32)
     planes, channels = w.shape[:2]
     rows, depth = y.size // planes, channels // LINE
-    columns = 128 if planes % 128 == 0 else 64
+    groups, columns = 2, 128 if planes % 128 == 0 else 64
     if planes % 256 == 0 and residual is None and depth * columns * _LINE_BYTES > _SHARED // 2:
         columns = 256
-    groups = 2
     kept = depth * columns * _LINE_BYTES
     kept *= kept <= 128 << 10
     slot = (groups * 64 + (0 if kept else columns)) * _LINE_BYTES
@@ -61,13 +60,15 @@ def product(
     gate = "MASKED" if mask is not None else "RELU_AND_MASK" if new_mask is not None else "RELU" if relu else "NONE"
     macros = _macros(dtype, groups, columns, stages) | {"PLANES": planes, "GATE": gate, "RESIDENT": kept > 0}
     macros |= {"FIRST_DEPTH": x.shape[1] // LINE, "DEPTH": depth, "RESIDUAL": residual is not None}
-    macros |= {"BIASES": 0 if bias is None else bias.size // planes}
+    macros |= {"BIASES": 0 if bias is None else bias.size // planes, "STRIDE": stride}
     # Plane 32 b + 8 q + 2 j + e goes to line 32 b + 8 j + 2 q + e.
     steps = [channels * count for count in (1, 8, 2, 32)]
-    weights = _map(w, (channels, 2, 4, 4, planes // 32), steps, (LINE, 2, 4, 4, columns // 32))
-    inputs = [_matrix(array, groups * 64) for array in (x, x if more is None else more)]
+    weights = tensor_maps.tiles(w, (channels, 2, 4, 4, planes // 32), steps, (LINE, 2, 4, 4, columns // 32))
+    inputs = [tensor_maps.rows(array, groups * 64) for array in (x, x if more is None else more)]
+    if more is not None and stride > 1:
+        inputs[1] = tensor_maps.pixels(more, stride, groups * 64)
     grid = _grid(call, planes // columns, ceil_div(rows, groups * 64))
-    arguments = (*inputs, weights, rows, y, new_mask if mask is None else mask, bias, residual)
+    arguments = (*inputs, weights, rows, *y.shape[2:], y, new_mask if mask is None else mask, bias, residual)
     source = kernel("fused/product.cu", "product", **macros)
     call.launch(source, grid, groups * 128 + 32, *arguments, shared=stages * slot + kept + 1024)
 
@@ -82,7 +83,7 @@ def add_moments(call: Call, left: DeviceArray, right: DeviceArray, careful: bool
     grid = _grid(call, planes // (groups * 64) * (channels // columns), ceil_div(rows, 4 * 64))
     shares = call.scratch((grid[1], planes * (channels + 1)), dtypes.float32)
     macros = _macros(left.dtype, groups, columns, stages) | {"PLANES": planes, "CHANNELS": channels, "CAREFUL": careful}
-    arguments = (_matrix(left, 64), _matrix(right, 64), rows, shares)
+    arguments = (tensor_maps.rows(left, 64), tensor_maps.rows(right, 64), rows, shares)
     source = kernel("fused/moments.cu", "moments", **macros)
     call.launch(source, grid, groups * 128 + 32, *arguments, shared=stages * slot + 1024)
     return shares
@@ -105,30 +106,3 @@ def _macros(dtype: DType, groups: int, columns: int, stages: int) -> dict[str, A
         "REGISTERS": f'"{{{", ".join(f"%{i}" for i in range(count))}}}, %{count}, %{count + 1}"',
         "ACCUMULATORS": ", ".join(f'"+f"(d[{i}])' for i in range(count)),
     }
-
-
-def _matrix(array: DeviceArray, rows_at_once: int) -> Argument:
-    channels = array.shape[1]
-    return _map(array, (channels, array.size // channels), [channels], (LINE, rows_at_once))
-
-
-def _map(array: DeviceArray, sizes: Sequence[int], steps: Sequence[int], box: Sequence[int]) -> Argument:
-    """The copy engine's description of a tensor, innermost axis first. It is made at the launch, by the driver."""
-
-    def encode() -> bytes:
-        described = cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            len(sizes),
-            array._address,
-            [*map(cu.cuuint64_t, sizes)],
-            [cu.cuuint64_t(2 * step) for step in steps],
-            [*map(cu.cuuint32_t, box)],
-            [cu.cuuint32_t(1)] * len(sizes),
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-        return ctypes.string_at(described.getPtr(), 128)
-
-    return encode

@@ -18,15 +18,16 @@ KERNEL(THREADS, 1) moments(MAP left, MAP right, i64 rows, float* shares) {
     publish();
     wait_for_inputs();
 
-    // The rows that were written last are the likeliest to be in the cache still, so they come first.
+    // The rows that were written last may still be in the cache, so they come first. Squares are taken of what a
+    // batch norm has written from the top down, and the other products of what product.cu has from the bottom up.
     int runs = (rows + 63) / 64;
     if (threadIdx.x >= GROUPS * 128) {
         if (threadIdx.x % 32) return;
-        for (int run = runs - 1 - blockIdx.y; run >= 0; run -= gridDim.y, ++turn) {
+        for (int run = blockIdx.y; run < runs; run += gridDim.y, ++turn) {
             Barrier& filled = ring.fill(turn, SQUARES * SQUARE);
-            u32 slot = slots + turn % STAGES * SQUARES * SQUARE;
-            UNROLLED (int i = 0; i < GROUPS; ++i) filled.fetch(slot + i * SQUARE, left, top + i * 64, run * 64);
-            UNROLLED (int i = 0; i < COLUMNS / 64; ++i) filled.fetch(slot + (GROUPS + i) * SQUARE, right, strip + i * 64, run * 64);
+            u32 slot = slots + turn % STAGES * SQUARES * SQUARE, row = (CAREFUL ? runs - 1 - run : run) * 64;
+            UNROLLED (int i = 0; i < GROUPS; ++i) filled.fetch(slot + i * SQUARE, left, top + i * 64, row);
+            UNROLLED (int i = 0; i < COLUMNS / 64; ++i) filled.fetch(slot + (GROUPS + i) * SQUARE, right, strip + i * 64, row);
         }
         return;
     }
@@ -41,7 +42,7 @@ KERNEL(THREADS, 1) moments(MAP left, MAP right, i64 rows, float* shares) {
     };
     pin(d), pin(s);
 #pragma unroll 1
-    for (int run = runs - 1 - blockIdx.y; run >= 0; run -= gridDim.y, ++turn) {
+    for (int run = blockIdx.y; run < runs; run += gridDim.y, ++turn) {
         ring.take(turn);
         u32 slot = slots + turn % STAGES * SQUARES * SQUARE, a = slot + threadIdx.x / 128 * SQUARE;
         begin_products();

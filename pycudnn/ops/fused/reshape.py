@@ -1,4 +1,4 @@
-"""Reshaping into memory that is already there."""
+"""Reshaping and joining, into memory that is already there."""
 
 from pycudnn import layout
 from pycudnn.array import DeviceArray
@@ -17,3 +17,12 @@ def reshape(call: Call, out: DeviceArray, source: DeviceArray) -> None:
         flat = call.scratch((out.size,), out.dtype)
         add_copy(call, flat._view(source.shape, layout.packed(source.shape)), source)
         add_copy(call, out, flat._view(out.shape, layout.packed(out.shape)))
+
+
+@operator(outputs=1)
+def join(call: Call, out: DeviceArray, *parts: DeviceArray) -> None:
+    """out = the parts, side by side along axis 1."""
+    start = 0
+    for part in parts:
+        add_copy(call, out._view(part.shape, out._steps, start * out._steps[1]), part)
+        start += part.shape[1]

@@ -1,0 +1,55 @@
+"""How Hopper's copy engine is told of a packed 16-bit array, and of the swizzled tiles to cut it into.
+
+The driver makes each description, so these give kernel arguments that are worked out at the launch.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from pycudnn.array import DeviceArray
+from pycudnn.ops.call import Argument
+from pycudnn.runtime.driver import cu
+
+#: The channels in a line of a tile.
+LINE = 64
+
+
+def rows(array: DeviceArray, at_once: int) -> Argument:
+    """A matrix with a row for each pixel."""
+    channels = array.shape[1]
+    return tiles(array, (channels, array.size // channels), [channels], (LINE, at_once))
+
+
+def tiles(array: DeviceArray, sizes: Sequence[int], steps: Sequence[int], box: Sequence[int]) -> Argument:
+    """Axes are listed innermost first, and that one has no step."""
+    return lambda: _encoded(
+        cu.cuTensorMapEncodeTiled, array, sizes, steps, [[*map(cu.cuuint32_t, box)]], [1] * len(sizes)
+    )
+
+
+def pixels(array: DeviceArray, stride: int, at_once: int) -> Argument:
+    """The matrix of every `stride`-th pixel of every `stride`-th row."""
+    images, channels, height, width = array.shape
+    sizes, steps = (channels, width, height, images), (channels, width * channels, height * width * channels)
+    box = [[0, 0], [0, 0], LINE, at_once]
+    return lambda: _encoded(cu.cuTensorMapEncodeIm2col, array, sizes, steps, box, (1, stride, stride, 1))
+
+
+def _encoded(
+    encode: Any, array: DeviceArray, sizes: Sequence[int], steps: Sequence[int], box: list[Any], strides: Sequence[int]
+) -> bytes:
+    described = encode(
+        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        len(sizes),
+        array._address,
+        [*map(cu.cuuint64_t, sizes)],
+        [cu.cuuint64_t(2 * step) for step in steps],
+        *box,
+        [*map(cu.cuuint32_t, strides)],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(described.getPtr(), 128)
