@@ -14,9 +14,15 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def new_parser(description: str | None) -> argparse.ArgumentParser:
+def printable(text: str) -> str:
+    """The user's text, such as a file's name, must not act on the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def new_parser(description: str | None, draws: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the pictures (default: out)")
+    if draws:
+        parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the pictures (default: out)")
     parser.add_argument("--device", choices=["auto", "gpu", "cpu"], default="auto", help="auto takes a GPU if it can")
     return parser
 
@@ -39,8 +45,8 @@ def launch(
     """Call `run(options, whether to use the GPU)`, and turn bad input into a message."""
     options = parser.parse_args(arguments)
     try:
-        options.out.mkdir(parents=True, exist_ok=True)
+        if "out" in options:
+            options.out.mkdir(parents=True, exist_ok=True)
         run(options, _choose_gpu(options.device))
     except (OSError, ValueError, pycudnn.Error) as error:
-        # File names are the user's text, and must not act on the terminal.
-        sys.exit("error: " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error)))
+        sys.exit(f"error: {printable(str(error))}")

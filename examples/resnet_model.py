@@ -1,7 +1,12 @@
 """ResNet (He, Zhang, Ren and Sun, 2015), with the stride in a bottleneck's 3x3 convolution ("v1.5")."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
 
 import nn
 
@@ -64,3 +69,29 @@ def named_layers(net: nn.Sequential) -> Iterator[tuple[str, nn.Module]]:
                 yield f"layer{level}.{number}.{('conv', 'bn')[place % 2]}{place // 2 + 1}", layer
             for place, layer in enumerate(shortcut.modules):
                 yield f"layer{level}.{number}.downsample.{place}", layer
+
+
+def pretrained(file: Path) -> nn.Sequential:
+    """A ResNet for 224x224 images, from a safetensors file under torchvision's and timm's names."""
+    try:
+        arrays = load_file(file)
+    except SafetensorError as error:
+        raise ValueError(f"{file} is not a safetensors file: {error}") from None
+    if "fc.weight" not in arrays:
+        raise ValueError(f"{file} is not a ResNet of timm's or torchvision's: it has no fc.weight")
+    blocks = [
+        sum(bool(re.fullmatch(rf"layer{level}\.\d+\.conv1\.weight", name)) for name in arrays) for level in range(1, 5)
+    ]
+    net = resnet(blocks, "layer1.0.conv3.weight" in arrays, len(arrays["fc.weight"]), size=224)
+    fields = ("weight", "bias", "running_mean", "running_var")
+    wanted = {
+        f"{name}.{field}": (layer, field)
+        for name, layer in named_layers(net)
+        for field in fields
+        if getattr(layer, field) is not None
+    }
+    if strange := sorted(wanted.keys() ^ {name for name in arrays if not name.endswith("num_batches_tracked")}):
+        raise ValueError(f"{file} is not a plain ResNet: it {'lacks' if strange[0] in wanted else 'has'} {strange[0]}")
+    for name, (layer, field) in wanted.items():
+        setattr(layer, field, arrays[name])
+    return net

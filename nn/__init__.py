@@ -7,6 +7,7 @@ from nn._sequence import *  # noqa: F403
 from nn._spatial import *  # noqa: F403
 from nn.arrays import numpy
 from nn.compiler import compile
+from nn.compiler.profiling import profile
 from nn.containers.concat_table import ConcatTable
 from nn.containers.container import Container
 from nn.containers.sequential import Sequential
@@ -72,6 +73,7 @@ __all__ = [
     "normal",
     "numpy",
     "optim",
+    "profile",
     "uniform",
 ]
 __all__ += _arrays.__all__

@@ -9,6 +9,7 @@ from pycudnn.runtime.device import device_count
 from pycudnn.runtime.stream import Stream, device_name, get_device, memory_stats, set_device, synchronize, trim_memory
 from pycudnn.settings import config, configure
 from pycudnn.tensor import Tensor, asarray, empty, full, ones, zeros
+from pycudnn.tensor.prefetch import prefetch
 from pycudnn.tuning.cache import cache
 from pycudnn.tuning.entry import Candidate, Entry
 
@@ -35,6 +36,7 @@ __all__ = [
     "get_device",
     "memory_stats",
     "ones",
+    "prefetch",
     "set_device",
     "synchronize",
     "trim_memory",

@@ -46,7 +46,7 @@ import json, numpy as np, nn, pycudnn
 from pycudnn.tuning import race
 
 timings, real = [], race.time_each
-race.time_each = lambda *arguments: timings.append(1) or real(*arguments)
+race.time_each = lambda *arguments, **options: timings.append(1) or real(*arguments, **options)
 layer = nn.SpatialConvolution(32, 32, 3, 3, 1, 1, 1, 1).cuda().autocast("bfloat16")
 x = pycudnn.ones((4, 32, 12, 12))
 for _ in range(2):

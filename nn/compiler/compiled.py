@@ -3,16 +3,19 @@
 import textwrap
 from collections import defaultdict
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from nn.arguments import real
 from nn.arrays import ARRAY_TYPES, Array, Device, Tree, describe, device_of
-from nn.compiler.lowering import Lowered, Wire
+from nn.compiler.lowering import PASSES, Lowered, Wire
+from nn.compiler.nodes import KNOWN
 from nn.compiler.program import Clock
 from nn.compiler.stage import Fused, Opaque, Request, Storage, Values, paired
 from nn.compiler.target import Target
 from nn.component import EMPTY
 from nn.containers.container import Composite
+from nn.layers.shape import Identity
 from nn.layers.trees import leaves as items_of
 from nn.layers.trees import map_leaves, sum_gradients, without_gained_axis, zero_gradient
 from nn.module import Module, Number
@@ -24,7 +27,21 @@ from pycudnn.runtime.queue import thread
 #: How many arrangements of a net, and how many plans of each, are kept. The least recently made go first.
 _MOST_NETS, _MOST_STAGES = 4, 16
 _PLAIN = frozenset({bool, int, float, str, type(None)})
-_RESULTS = frozenset({"output", "gradInput", "_buffers", "_flat", "_spare", "_protected", "_trail", "_plans"})
+_RESULTS = frozenset(
+    {
+        "output",
+        "gradInput",
+        "_buffers",
+        "_flat",
+        "_spare",
+        "_protected",
+        "_trail",
+        "_plans",
+        "_clock",
+        "forwardnodes",
+        "_branching",
+    }
+)
 
 
 class _Net:
@@ -34,11 +51,11 @@ class _Net:
         self.lowered = Lowered(net, input)
         self.stages: dict[int, dict[Hashable, Fused | Opaque]] = {}
         #: Keeps alive what the state knows only by its `id`.
-        self.held = [[value for name, value in vars(m).items() if name not in _RESULTS] for m in modules]
+        self.held = [modules, *map(_settings, modules)]
 
 
 class _Plans:
-    def __init__(self, parameters: list[Any]) -> None:
+    def __init__(self, parameters: dict[int, Array]) -> None:
         self.parameters = parameters
         self.nets: dict[Hashable, _Net] = {}
         self.storage: dict[Hashable, Storage] = {}
@@ -68,9 +85,9 @@ class Compiled(Composite):
     _trail: _Trail | None = None
     _clock: Clock | None = None
 
-    def __init__(self, net: Module, frozen: bool) -> None:
+    def __init__(self, net: Module, frozen: bool, fuses: bool = True) -> None:
         self.modules = [net]
-        self.frozen = frozen
+        self.frozen, self._fuses = frozen, fuses
         self.train, self._place, self._autocast = net.train, net._place, net._autocast
 
     def _plain(self) -> Module:
@@ -130,8 +147,8 @@ class Compiled(Composite):
 
     def _current_plans(self, modules: list[Module]) -> _Plans:
         """Plans name the parameters' arrays, so they go when one of those is replaced."""
-        parameters = [slot.value for module in modules for slot in module._slots.values()]
-        if self._plans is None or [*map(id, parameters)] != [*map(id, self._plans.parameters)]:
+        parameters = {id(slot.value): slot.value for module in modules for slot in module._slots.values()}
+        if self._plans is None or parameters.keys() != self._plans.parameters.keys():
             self._plans = _Plans(parameters)
         return self._plans
 
@@ -154,8 +171,9 @@ class Compiled(Composite):
             leaves = net.lowered.leaves
             first = next((values[wire] for wire in items_of(leaves[position].input)), None)
             inference = not differentiable and not any(leaf.module.train for leaf in leaves)
-            fused = Fused(net.lowered, position, values, self._target(device_of(first), inference), self.frozen)
-            _remember(stages, key, fused if fused.leaves else Opaque(leaves[position]), _MOST_STAGES)
+            target = self._target(device_of(first), inference)
+            fused = Fused(net.lowered, position, values, target, self.frozen) if self._fuses else None
+            _remember(stages, key, fused if fused and fused.leaves else Opaque(leaves[position]), _MOST_STAGES)
         return stages[key]
 
     def _target(self, device: Device, inference: bool) -> Target:
@@ -249,8 +267,21 @@ class Compiled(Composite):
 
 def _state(module: Module) -> Hashable:
     """Whatever a plan might depend on."""
-    fields = (v if type(v) in _PLAIN else id(v) for name, v in vars(module).items() if name not in _RESULTS)
-    return id(module), module.gradInput is None, *fields, *map(id, module.modules)
+    fields = (value if type(value) in _PLAIN else id(value) for value in _settings(module))
+    return id(module), type(module), module.train, module.gradInput is None, *fields, *map(id, module.modules)
+
+
+def _settings(module: Module) -> list[Any]:
+    """A module that runs as it is may change its attributes at every call, and no plan depends on them."""
+    return [value for name, value in vars(module).items() if name not in _RESULTS] if _may_vanish(type(module)) else []
+
+
+@lru_cache(maxsize=1024)
+def _may_vanish(cls: type) -> bool:
+    own = next(base for base in cls.__mro__ if base.__module__.startswith("nn."))
+    return (issubclass(cls, (*KNOWN, Composite, Identity)) or hasattr(cls, "_wire")) and all(
+        getattr(cls, name) is getattr(own, name) for name in PASSES
+    )
 
 
 def _signature(value: Tree) -> Hashable:

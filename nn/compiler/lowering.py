@@ -16,7 +16,7 @@ from nn.layers.trees import map_leaves
 from nn.module import Module
 from nn.moving import contents
 
-_PASSES = ("forward", "backward", "updateOutput", "updateGradInput", "accGradParameters")
+PASSES = ("forward", "backward", "updateOutput", "updateGradInput", "accGradParameters")
 
 
 class Wire:
@@ -50,7 +50,7 @@ class Leaf:
 
 def follows(module: Module, base: type, *methods: str) -> bool:
     """Whether the module is a `base` whose passes, and these methods, nobody has replaced."""
-    return isinstance(module, base) and not any(module._overrides(name, base) for name in (*_PASSES, *methods))
+    return isinstance(module, base) and not any(module._overrides(name, base) for name in (*PASSES, *methods))
 
 
 class Lowered:

@@ -12,6 +12,7 @@ from pycudnn.cudnn.pooling import MaxPooling
 from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
 from pycudnn.ops.call import Call, ceil_div, expect_shape, operator
+from pycudnn.ops.elementwise import add_pointwise
 from pycudnn.ops.source import index_type, kernel, pack_divisor, vector_width, window_macros
 from pycudnn.ops.staging import readable, writable
 from pycudnn.window import Window
@@ -74,8 +75,13 @@ def average_pool_forward(call: Call, y: DeviceArray, x: DeviceArray, window: Win
 
 @operator(outputs=1)
 def average_pool_backward(call: Call, dx: DeviceArray, dy: DeviceArray, window: Window, count_padding: bool) -> None:
+    mode = _average(window, count_padding)
+    if window.size == dx.shape[2:] and not any(window.padding):  # each pixel would look for windows that are not there
+        check_pooling(dx.shape, dy.shape, window)
+        add_pointwise(call, dx, np.multiply, dtypes.accumulator(dx.dtype), [dy, 1 / math.prod(window.size)])
+        return
     dy, dx = readable(call, dy, dx.dtype), writable(call, dx)
-    _launch(call, "pool_backward", _average(window, count_padding), dx, dy, window, dx, dy, None)
+    _launch(call, "pool_backward", mode, dx, dy, window, dx, dy, None)
 
 
 def _average(window: Window, count_padding: bool) -> str:

@@ -17,12 +17,6 @@ extern "C" __global__ void fill_with_noise(unsigned* words, long long count, lon
     }
 }
 
-// Keeps the device busy while the host queues what is to be timed, so that launch costs stay out of the times.
-extern "C" __global__ void stall(long long cycles) {
-    wait_for_inputs();
-    for (long long start = clock64(); clock64() - start < cycles;) {}
-}
-
 // `type` is 0 for float64, 1 for float32, 2 for bfloat16 and 3 for float16.
 __device__ double element(const void* array, long long i, long long type) {
     if (type == 0) return ((const double*)array)[i];

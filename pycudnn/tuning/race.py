@@ -28,8 +28,8 @@ _HOPELESS = 4
 _FINALISTS = 6
 _FINAL_MARGIN = 1.3
 _FINAL_ROUNDS = 5
-#: Clock cycles that are enough for the host to queue one convolution: about 50 us.
-_CYCLES_TO_QUEUE = 100_000
+#: Enough for the host to queue one convolution.
+_SECONDS_TO_QUEUE = 50e-6
 #: Loading an engine's kernels takes memory from outside the pool. Without it, good engines would seem to fail.
 _HEADROOM = 128 << 20
 
@@ -149,10 +149,9 @@ class Track:
             run(handle)
             on_host.append(1e6 * (time.perf_counter() - start))
 
-        (whole,) = time_each([job], handle)
+        (whole,) = time_each([job], self._stream)
         return whole, whole - on_host[0]
 
     def _time(self, runs: Sequence[Step]) -> list[float]:
-        stall = self._kernel("stall", 1, 1, _CYCLES_TO_QUEUE * len(runs))
-        handle = self._stream.queue.handle
-        return time_each([partial(stall, handle), *(partial(run, handle) for run in runs)], handle)[1:]
+        jobs = [partial(run, self._stream.queue.handle) for run in runs]
+        return time_each(jobs, self._stream, head_start=_SECONDS_TO_QUEUE * len(runs))

@@ -1,5 +1,6 @@
 """A node for each kind of layer that the compiler knows."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ from nn.layers.shape import Reshaping
 from nn.layers.table import CAddTable, accept_alike
 from pycudnn import Tensor, layout
 from pycudnn.runtime.memory import Memory
+
+#: The layers that may become nodes.
+KNOWN = (AveragePooling, BatchNorm, CAddTable, ConvolutionLayer, Linear, MaxPooling, Pointwise, Reshaping)
 
 
 def node_for(module: Any, input: Tree, device: Device) -> Node | None:
@@ -50,7 +54,7 @@ def _sum(module: Any, terms: list[Any], device: Device) -> Node | None:
 
 
 def _layer(module: Any, x: Buffer, like: Array) -> Node | None:
-    if follows(module, Pointwise):
+    if follows(module, Pointwise) and all(isinstance(constant, Real) for constant in module._constants()):
         module._accept(like)
         return Chain([module], [x], x.like(dtype=module._output_type(like)), (module,))
     if follows(module, Reshaping):

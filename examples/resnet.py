@@ -1,0 +1,119 @@
+"""Train a ResNet on Fashion-MNIST, or classify a photograph with a pretrained one."""
+
+import argparse
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+from rich.progress import track
+
+import nn
+import pycudnn
+from command import launch, new_parser, positive, printable
+from image_data import load_labelled, read_picture
+from resnet_model import pretrained, resnet
+
+CLASSES, SHIFT = 10, 2
+PHOTOGRAPH = Path(__file__).parent / "data" / "astronaut.jpg"
+#: What timm's ResNets were trained with: ImageNet's mean and deviation, and the share of the picture that is kept.
+MEAN, DEVIATION, CROP = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 0.95
+
+
+def batches(images: np.ndarray, labels: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Without end: shuffled, moved by up to SHIFT pixels each way, and half of them mirrored."""
+    random = np.random.default_rng(0)
+    padded = np.pad(images[:, 0], ((0, 0), (SHIFT, SHIFT), (SHIFT, SHIFT)))
+    crops = np.lib.stride_tricks.sliding_window_view(padded, images.shape[2:], (1, 2))  # type: ignore[call-overload]
+    while True:
+        for chosen in random.permutation(len(images))[: len(images) // size * size].reshape(-1, size):
+            batch = crops[chosen, *random.integers(2 * SHIFT + 1, size=(2, size))]
+            batch[::2] = batch[::2, :, ::-1]
+            yield batch[:, None], labels[chosen]
+
+
+def normalised(pixels: Any) -> Any:
+    return (pixels.astype(np.float32) - 72.9) / 90.0  # the mean and deviation of Fashion-MNIST
+
+
+def train(options: argparse.Namespace, gpu: bool) -> None:
+    start = time.monotonic()
+    training, (images, labels) = load_labelled(options.data, CLASSES)
+    epochs, size = options.epochs or (20 if gpu else 2), min(256 if gpu else 32, len(training[0]))
+    steps = epochs * (len(training[0]) // size)
+    print(f"Data: {len(training[0])} images to train on for {epochs} epochs, {len(images)} to test")
+    nn.manualSeed(0)
+    net = resnet((2, 2, 2) if gpu else (1, 1, 1), False, CLASSES, width=64 if gpu else 8, channels=1, size=28)
+    model, criterion = nn.compile(net), nn.CrossEntropyCriterion()
+    if gpu:
+        model.cuda().autocast(options.precision)
+        criterion.cuda()
+    model.gradInput = None
+    parameters, gradients = model.getParameters()
+    config: dict[str, Any] = {"momentum": 0.9, "dampening": 0, "nesterov": True, "weightDecay": 5e-4}
+    backward: Any = type(criterion).backward
+    if gpu and options.precision == "float16":
+        config["lossScaler"] = nn.optim.LossScaler()
+        backward = config["lossScaler"].backward
+
+    @nn.capture
+    def step(pixels: Any, targets: Any) -> None:
+        x = normalised(pixels)
+
+        def feval(_: Any) -> tuple[Any, Any]:
+            model.zeroGradParameters()
+            loss = criterion.forward(model.forward(x), targets)
+            model.backward(x, backward(criterion, model.output, targets))
+            return loss, gradients
+
+        nn.optim.sgd(feval, parameters, config)
+
+    feed: Any = pycudnn.prefetch if gpu else iter
+    for number, batch in enumerate(track(feed(itertools.islice(batches(*training, size), steps)), "Training", steps)):
+        config["learningRate"] = float(np.interp(number + 1, [0, steps / 5, steps + 1], [0, 0.15, 0]))
+        step(*batch)
+    model.evaluate()
+    tests = feed(images[first : first + 1000] for first in range(0, len(images), 1000))
+    guesses = np.concatenate(nn.numpy([model.forward(normalised(pixels)).argmax(1) for pixels in tests]))
+    print(f"Test accuracy: {(guesses == labels).mean():.2%} after {time.monotonic() - start:.1f} s")
+
+
+def photograph(file: Path) -> np.ndarray:
+    """The centre of the picture as (1, 3, 224, 224), normalised."""
+    side = round(224 / CROP)
+    centre = ImageOps.crop(ImageOps.fit(read_picture(file), (side, side), Image.Resampling.BICUBIC), (side - 224) // 2)
+    return ((np.asarray(centre) / 255 - MEAN) / DEVIATION).astype(np.float32).transpose(2, 0, 1)[None]
+
+
+def scores(weights: Path, image: np.ndarray, gpu: bool) -> np.ndarray:
+    net = pretrained(weights).evaluate()
+    model = nn.compile(net.cuda() if gpu else net, frozen=True)
+    return nn.numpy(model.forward(pycudnn.asarray(image) if gpu else image))[0]
+
+
+def classify(options: argparse.Namespace, gpu: bool) -> None:
+    logits = scores(options.weights, photograph(options.picture), gpu)
+    names = options.names.read_text(encoding="utf-8-sig").splitlines() if options.names else [""] * len(logits)
+    if len(names) < len(logits):
+        raise ValueError(f"{options.names} has {len(names)} lines, but the net has {len(logits)} classes")
+    odds = np.exp(logits - logits.max())
+    for best in np.argsort(-logits)[:5]:
+        print(f"class {best:>4}{odds[best] / odds.sum():>8.1%}  logit {logits[best]:>7.3f}  {printable(names[best])}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = new_parser(__doc__, draws=False)
+    parser.add_argument("--data", type=Path, help="a folder with Fashion-MNIST's four IDX files (default: a sample)")
+    parser.add_argument("--epochs", type=positive, help="default: 20 on a GPU, 2 on the CPU")
+    parser.add_argument("--precision", choices=["bfloat16", "float16"], default="bfloat16", help="of GPU training")
+    parser.add_argument("--weights", type=Path, help="classify instead, with this safetensors file of timm's")
+    parser.add_argument("--picture", type=Path, default=PHOTOGRAPH, help="what to classify (default: an astronaut)")
+    parser.add_argument("--names", type=Path, help="a text file with a line for each class")
+    launch(lambda options, gpu: (classify if options.weights else train)(options, gpu), parser, arguments)
+
+
+if __name__ == "__main__":
+    main()
