@@ -82,7 +82,7 @@ def test_changes_to_the_net_are_seen(device, rng, mode):
         lambda net: net.get(6).noBias(),
         lambda net: net.remove(2),
         lambda net: net.modules.__setitem__(6, device.move(nn.Sigmoid())),
-        lambda net: setattr(net.get(0), "updateOutput", lambda x, conv=net.get(0): type(conv).updateOutput(conv, -x)),
+        lambda net: setattr(net.get(0), "updateOutput", lambda x: nn.SpatialConvolution.updateOutput(net.get(0), -x)),
     ]
     for change in changes:
         compiled.forward(x)
@@ -148,7 +148,9 @@ def test_tables_and_graphs(device, rng):
     plain, compiled = pair(device, sequential(split, sides))
     x, dy = (device.put([normal(rng, 5, n) for n in sizes]) for sizes in [(4, 4, 2), (3, 6, 4)])
     close(passes(compiled, x, dy), passes(plain, x, dy), 1e-5)
-    assert "(1.0.1): nn.ReLU" in str(compiled)
+    plain, compiled = pair(device, sides)
+    close(passes(compiled, dy, dy), passes(plain, dy, dy), 1e-5)
+    assert "(0.0): nn.Linear" in str(compiled) and "as it is" not in str(compiled)
 
 
 def test_a_module_that_another_looks_into_runs_as_it_is(device, rng):
@@ -172,10 +174,9 @@ def test_its_output_can_be_its_input_and_it_can_be_a_layer(device, rng):
     inner = device.move(sequential(nn.Linear(4, 4), nn.Tanh()))
     plain, x = sequential(inner.clone(), nn.ReLU(True)), device.put(normal(rng, 3, 4))
     compiled = sequential(nn.compile(inner), nn.ReLU(True))
-    results = []
-    for net in map(device.move, (plain, compiled)):
-        results.append(passes(net, net.get(0).forward(x), x))
-    close(*results, 1e-5)
+    own = device.move(compiled).get(0).forward(x)
+    want = passes(device.move(plain), own.copy(), x)
+    close(passes(compiled, own, x), want, 1e-5)
 
 
 def test_mistakes(device, rng):
@@ -215,7 +216,7 @@ def test_under_capture(device, rng):
             output = net.forward(x)
             net.backward(x, dy)
             net.updateParameters(0.02)
-            return output
+            return output.copy()
 
         for round, batch in enumerate([4] * 4 + [2] * 3 + [6] * 3 + [4] * 3):
             x, dy = data(device, rng, batch)

@@ -49,6 +49,7 @@ class _Net:
 
     def __init__(self, net: Module, input: Tree, modules: list[Module]) -> None:
         self.lowered = Lowered(net, input)
+        self.training = any(leaf.module.train for leaf in self.lowered.leaves)
         self.stages: dict[int, dict[Hashable, Fused | Opaque]] = {}
         #: Keeps alive what the state knows only by its `id`.
         self.held = [modules, *map(_settings, modules)]
@@ -165,12 +166,12 @@ class Compiled(Composite):
 
     def _stage(self, net: _Net, position: int, values: Values, differentiable: bool) -> Fused | Opaque:
         live = [values[wire] for wire in net.lowered.live[position]]
-        key = (differentiable, config.deterministic, *map(_signature, live))
+        inference = not (differentiable or net.training)
+        key = (inference, config.deterministic, *map(_signature, live))
         stages = net.stages.setdefault(position, {})
         if key not in stages:
             leaves = net.lowered.leaves
             first = next((values[wire] for wire in items_of(leaves[position].input)), None)
-            inference = not differentiable and not any(leaf.module.train for leaf in leaves)
             target = self._target(device_of(first), inference)
             fused = Fused(net.lowered, position, values, target, self.frozen) if self._fuses else None
             _remember(stages, key, fused if fused and fused.leaves else Opaque(leaves[position]), _MOST_STAGES)
