@@ -43,10 +43,10 @@ class Workload(NamedTuple):
 class Training:
     """The step, on data that stays on the GPU."""
 
-    def __init__(self, net: nn.Module, workload: Workload) -> None:
+    def __init__(self, net: nn.Module, images: Any, targets: Any) -> None:
         self.net, self.sgd = net, dict(SGD)
-        self.images, self.targets = map(pycudnn.asarray, workload.data())
-        self.criterion = (nn.CrossEntropyCriterion() if workload.classes else nn.MSECriterion()).cuda()
+        self.images, self.targets = map(pycudnn.asarray, (images, targets))
+        self.criterion = (nn.CrossEntropyCriterion() if targets.ndim == 1 else nn.MSECriterion()).cuda()
         self.parameters, self.gradients = net.getParameters()
         net.gradInput = None
 
@@ -73,7 +73,7 @@ def _reference(workload: Workload) -> tuple[list[np.ndarray], float]:
     for layer in net.findModules("Convolution")[0]:
         layer.forward = partial(_measured, layer.forward, layer.weight.size, sizes)  # type: ignore[method-assign]
     with pycudnn.configure(benchmark=False):
-        Training(net, workload).feval(None) if net.train else net.forward(pycudnn.asarray(workload.data()[0]))
+        Training(net, *workload.data()).feval(None) if net.train else net.forward(pycudnn.asarray(workload.data()[0]))
     return _outcome(net), 2 * sum(sizes) * (3 if net.train else 1) / MEMORY_RATE
 
 
@@ -84,7 +84,7 @@ def _measured(forward: Callable[[Any], Any], weights: int, sizes: list[int], inp
 
 
 def _verify(who: str, outcome: list[np.ndarray], reference: list[np.ndarray]) -> None:
-    parts = zip(("output", "gradient"), outcome, reference, _TOLERANCES["bfloat16" if outcome[1:] else "float16"])
+    parts: Any = zip(("output", "gradient"), outcome, reference, _TOLERANCES["bfloat16" if outcome[1:] else "float16"])
     errors = [f"{name} {check(f'{who}: {name}', *rest):.2g}" for name, *rest in parts]
     print(f"{who}, error against float32: {', '.join(errors)}")
 
@@ -92,7 +92,7 @@ def _verify(who: str, outcome: list[np.ndarray], reference: list[np.ndarray]) ->
 def prepared(workload: Workload) -> tuple[nn.Module, Callable[[], None]]:
     if workload.classes is not None:
         net = nn.compile(workload.built().cuda().autocast("bfloat16"))
-        return net, Training(net, workload)
+        return net, Training(net, *workload.data())
     net, images = (
         nn.compile(workload.built().half().cuda(), frozen=True),
         pycudnn.asarray(workload.data()[0], "float16"),
@@ -134,9 +134,17 @@ def _case(workload: Workload, peers: bool) -> Result:
     return result
 
 
+def take_first_step() -> None:
+    workload = WORKLOADS["resnet50-train"]
+    net = nn.compile(workload.built().cuda().autocast("bfloat16"))
+    Training(net, nn.normal(pycudnn.empty(workload.shape)), np.arange(workload.shape[0]))()
+    pycudnn.synchronize()
+    print(time.time())
+
+
 def first_step(peers: bool) -> Result:
     """From the start of a new process to the end of ResNet-50's first training step."""
-    code = "from benchmarks.models import *; prepared(WORKLOADS['resnet50-train'])[1](); pycudnn.synchronize(); print(time.time())"
+    code = "from benchmarks.models import take_first_step; take_first_step()"
     times = {}
     with tempfile.TemporaryDirectory() as folder:
         for caches in "empty caches", "warm caches":

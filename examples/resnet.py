@@ -27,7 +27,7 @@ def batches(images: np.ndarray, labels: np.ndarray, size: int) -> Iterator[tuple
     """Without end: shuffled, moved by up to SHIFT pixels each way, and half of them mirrored."""
     random = np.random.default_rng(0)
     padded = np.pad(images[:, 0], ((0, 0), (SHIFT, SHIFT), (SHIFT, SHIFT)))
-    crops = np.lib.stride_tricks.sliding_window_view(padded, images.shape[2:], (1, 2))  # type: ignore[call-overload]
+    crops = np.lib.stride_tricks.sliding_window_view(padded, images.shape[2:], (1, 2))
     while True:
         for chosen in random.permutation(len(images))[: len(images) // size * size].reshape(-1, size):
             batch = crops[chosen, *random.integers(2 * SHIFT + 1, size=(2, size))]

@@ -64,7 +64,7 @@ def named_layers(net: nn.Sequential) -> Iterator[tuple[str, nn.Module]]:
     yield from (("conv1", net.get(0)), ("bn1", net.get(1)), ("fc", net.get(-1)))
     for level, stage in enumerate((module for module in net.modules if isinstance(module, nn.Sequential)), 1):
         for number, block in enumerate(stage.modules):
-            branch, shortcut = block.get(0).modules
+            branch, shortcut = block.modules[0].modules
             for place, layer in enumerate(layer for layer in branch.modules if layer.weight is not None):
                 yield f"layer{level}.{number}.{('conv', 'bn')[place % 2]}{place // 2 + 1}", layer
             for place, layer in enumerate(shortcut.modules):

@@ -124,7 +124,7 @@ class Compiled(Composite):
         self._protect(lowered, values, list(values))
         while position < len(lowered.leaves):
             stage = self._stage(net, position, values, expects_backward)
-            stages.append((position, stage, self._run(plans, stage, position, values)))
+            stages.append((position, stage, self._execute(plans, stage, position, values)))
             self._protect(lowered, values, stage.outputs)
             position += len(stage.leaves)
         fused = (leaf.module for _, stage, _ in stages if isinstance(stage, Fused) for leaf in stage.leaves)
@@ -180,7 +180,7 @@ class Compiled(Composite):
     def _target(self, device: Device, inference: bool) -> Target:
         return Target.of(device, inference)
 
-    def _run(self, plans: _Plans, stage: Fused | Opaque, name: Hashable, values: Values) -> Any:
+    def _execute(self, plans: _Plans, stage: Fused | Opaque, name: Hashable, values: Values) -> Any:
         if isinstance(stage, Opaque):
             return stage.forward(values, self._clock)
         own, shared = (plans.storage_for(stage.target.device, key) for key in (name, None))
@@ -247,7 +247,7 @@ class Compiled(Composite):
         position, stage, left = trail.stages[place]
         if isinstance(stage, Fused) and stage.target.inference:
             stage, again = self._stage(trail.net, position, values, True), dict(values)
-            left = self._run(trail.plans, stage, (position, "again"), again)
+            left = self._execute(trail.plans, stage, (position, "again"), again)
             trail.values.update({wire: again[wire] for wire in stage.outputs})
             values.update({wire: again[wire] for wire in stage.outputs})
             trail.stages[place] = position, stage, left
@@ -266,13 +266,13 @@ class Compiled(Composite):
         return "\n".join([f"{self._label()} {{", *(textwrap.indent(line, "  ") for line in lines), "}"])
 
 
-def _state(module: Module) -> Hashable:
+def _state(module: Any) -> Hashable:
     """Whatever a plan might depend on."""
     fields = (value if type(value) in _PLAIN else id(value) for value in _settings(module))
     return id(module), type(module), module.train, module.gradInput is None, *fields, *map(id, module.modules)
 
 
-def _settings(module: Module) -> list[Any]:
+def _settings(module: Any) -> list[Any]:
     """A module that runs as it is may change its attributes at every call, and no plan depends on them."""
     return [value for name, value in vars(module).items() if name not in _RESULTS] if _may_vanish(type(module)) else []
 

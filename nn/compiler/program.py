@@ -15,7 +15,6 @@ from pycudnn.runtime.side import Side
 
 #: Told the label of each piece of work, once that has been sent.
 Clock = Callable[[str], None]
-TUNE = {"aside": True}
 
 
 class Program:
@@ -34,7 +33,7 @@ class Program:
         side = None
         try:
             for aside, calls in self._jobs:
-                if aside := aside and clock is None and self._target.device is not None and TUNE["aside"]:
+                if aside := aside and clock is None and self._target.device is not None:
                     side = side or Side()
                     side.join(leaving=JOBS_AT_ONCE - 1)
                 with side.job() if side and aside else nullcontext():

@@ -147,7 +147,7 @@ def space_to_depth(conv: Node, reader: Node | None, target: Target) -> Node | No
 
 def _time_us(conv: Convolution, target: Target) -> float:
     """Of the passes that are sure to run, as the algorithm cache ranks them, and of cutting or padding the image."""
-    shapes = conv.blocked[:3] if conv.blocked else (conv.image.shape, conv.layer.weight.shape, conv.result.shape)
+    x, w, y = conv.blocked[:3] if conv.blocked else (conv.image.shape, conv.layer.weight.shape, conv.result.shape)
     operations: list[Operation] = ["backward_data" if conv.layer._transposed else "forward"]
     operations += [] if target.inference else ["backward_filter"]
     total = 0.0
@@ -156,7 +156,7 @@ def _time_us(conv: Convolution, target: Target) -> float:
             epilogue_of(conv.residual is not None, conv.relu) if operation == "forward" and conv.has_epilogue else ()
         )
         window, dtype, policy = conv.how(operation)
-        problem = replace(problem_of(operation, *shapes, window, dtype), epilogue=epilogue)
+        problem = replace(problem_of(operation, x, w, y, window, dtype), epilogue=epilogue)
         total += (ranking_for(problem, policy).time_us or math.inf) + 2 * math.prod(problem.input) / _CUTTING_RATE
     return total
 

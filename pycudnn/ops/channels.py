@@ -27,7 +27,7 @@ Rectifier = Literal["relu"] | float | None
 #: multiprocessor. Sums want few blocks and narrow tiles, since one block has to add up all the others' results.
 _SUMMING = (512, 128, 4, 1)
 _STREAMING = (256, 512, 4, 128)
-_UNFUSED = {"RECTIFIER": "NONE", "SIGN": "OUTPUT", "TWO_TERMS": False}
+_UNFUSED: dict[str, Any] = {"RECTIFIER": "NONE", "SIGN": "OUTPUT", "TWO_TERMS": False}
 
 
 def mask_shape(shape: Shape, dtype: DType) -> Shape:
@@ -218,7 +218,7 @@ def _add_normalise_backward(
     training: bool,
     scale: float,
 ) -> None:
-    """Batch norm's backward pass, for dy + more through the rectifier's slope. `gradient` keeps that, the residual's."""
+    """Batch norm's backward pass, for dy + more through the rectifier's slope. `gradient` is left with that."""
     expect_shape("a gradOutput", dy, x.shape)
     expect_shape("a gradInput", dx, x.shape)
     _vector_type(x, mean=mean, variance=variance)

@@ -27,7 +27,7 @@ class _Pinned:
         self.address = int(cu.cuMemHostAlloc(max(size, 1), 0))
 
     def array(self, like: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        return np.ndarray(like.shape, dtype, (ctypes.c_char * self.size).from_address(self.address))
+        return np.ndarray(like.shape, dtype, memoryview((ctypes.c_char * self.size).from_address(self.address)))
 
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         if self.address and not finalizing():
@@ -76,7 +76,7 @@ def prefetch(batches: Iterable[Any]) -> Iterator[Any]:
     """
     refuse_in_capture("prefetching")
     queue = Queue(current_stream().device)
-    slots, ahead = [_Slot(queue) for _ in range(_SLOTS)], []
+    slots, ahead = [_Slot(queue) for _ in range(_SLOTS)], list[tuple[_Slot, Any]]()
 
     def arrived() -> Any:
         slot, tensors = ahead.pop(0)

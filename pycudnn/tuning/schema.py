@@ -108,9 +108,9 @@ def _problem(fields: _Fields) -> Problem:
     problem = Problem(
         operation,
         fields.one_of("dtype", DTYPES),
-        *(sizes(name, rank + 2) for name in _SHAPES),
-        *(sizes(name, rank) for name in _WINDOW),
-        tuple(epilogue),
+        **{name: sizes(name, rank + 2) for name in _SHAPES},
+        **{name: sizes(name, rank) for name in _WINDOW},
+        epilogue=tuple(epilogue),
     )
     channels, filter = problem.input[1], problem.filter
     fits = channels % filter[1] == 0 and filter[0] % problem.groups == 0 and filter[0] == problem.output[1]

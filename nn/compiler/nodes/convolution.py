@@ -20,7 +20,6 @@ from pycudnn.window import Window
 _DEEPEST_PRODUCT = 512
 #: The same where cuDNN has the epilogue too.
 _DEEPEST_SUM = 256
-TUNE = {"product": True}
 
 
 @dataclass(eq=False)
@@ -82,15 +81,10 @@ class Convolution(Node):
             self._spread(b, y, self._x, weight, bias)
             return
         self._x = self._as_image(b, self._x)
-        y, residual = (value and self._as_result(b, value) for value in (y, self.residual))
+        y, residual = self._as_result(b, y), self.residual and self._as_result(b, self.residual)
         if not self.has_epilogue or not self.takes_epilogue(b.target):
             b.call(self._operator("forward"), y, self._x, weight, bias, *self.how("forward"))
-        elif (
-            residual
-            and self.is_product(b.target)
-            and self._x.shape[1] <= min(y.shape[1], _DEEPEST_SUM)
-            and TUNE["product"]
-        ):
+        elif residual and self.is_product(b.target) and self._x.shape[1] <= min(y.shape[1], _DEEPEST_SUM):
             b.call(
                 "fused.product",
                 y,

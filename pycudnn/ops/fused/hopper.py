@@ -58,7 +58,11 @@ def product(
     slot = (groups * 64 + (0 if kept else columns)) * _LINE_BYTES
     stages = min((_SHARED - kept) // slot, _MOST_STAGES)
     gate = "MASKED" if mask is not None else "RELU_AND_MASK" if new_mask is not None else "RELU" if relu else "NONE"
-    macros = _macros(dtype, groups, columns, stages) | {"PLANES": planes, "GATE": gate, "RESIDENT": kept > 0}
+    macros: dict[str, Any] = _macros(dtype, groups, columns, stages) | {
+        "PLANES": planes,
+        "GATE": gate,
+        "RESIDENT": kept > 0,
+    }
     macros |= {"FIRST_DEPTH": x.shape[1] // LINE, "DEPTH": depth, "RESIDUAL": residual is not None}
     macros |= {"BIASES": 0 if bias is None else bias.size // planes, "STRIDE": stride}
     # Plane 32 b + 8 q + 2 j + e goes to line 32 b + 8 j + 2 q + e.
