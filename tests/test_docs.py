@@ -7,6 +7,7 @@ import pytest
 import nn
 import pycudnn
 from helpers import ROOT
+from tools import reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
@@ -35,9 +36,34 @@ def test_links_lead_somewhere():
             assert target.exists(), (page, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+                assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], (
+                    page,
+                    anchor,
+                )
 
 
 def test_every_export_is_documented():
     words = set(re.findall(r"\w+", " ".join(TEXTS.values())))
-    assert not {*nn.__all__, *nn.optim.__all__, *pycudnn.__all__} - words
+    assert sorted({*nn.__all__, *nn.optim.__all__, *pycudnn.__all__} - words) == []
+
+
+def test_the_reference_is_up_to_date():
+    fresh = reference.page() == TEXTS[ROOT / "docs" / "reference.md"]
+    assert fresh, "run python -m tools.reference"
+
+
+def test_the_reference_has_every_class_of_nn_and_cudnn():
+    classes = {getattr(package, name) for package in (nn, nn.cudnn) for name in package.__all__}
+    layers = {cls for cls in classes if isinstance(cls, type) and issubclass(cls, nn.Module | nn.Criterion)}
+    assert layers - set(reference.exports().values()) == {nn.Module, nn.Container, nn.Criterion, nn.Unknown}
+
+
+def test_the_reference_refuses_a_class_without_its_own_docstring(monkeypatch):
+    monkeypatch.setattr(nn.Mean, "__doc__", None)
+    with pytest.raises(ValueError, match=r"nn\.Mean has no docstring"):
+        reference.page()
+
+
+def test_formulae_are_not_read_as_markup(monkeypatch):
+    monkeypatch.setattr(nn.Mean, "__doc__", "a*b*c <i> w[0](x)\n    + `a*b` pad_l\n\n    - x")
+    assert reference.entry("Mean", nn.Mean, {}).endswith("a\\*b\\*c \\<i> w[0]\\(x) + `a*b` pad_l\n\n\\- x\n")
