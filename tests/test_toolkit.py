@@ -74,7 +74,6 @@ def kernels_for(dtype):
         *(call.array(kind, 2, 3, 4, 4) for kind in (dtype, "uint8")),
         WINDOW,
     )
-    call.run(ops.log_softmax_forward, scores, scores)
     call.run(ops.nll_backward, scores, call.array("int64", 4), None, -100, True, "")
     call.run(random._draw, x, "NORMAL", 0.0, 1.0)
     call.run(ops.adam_step, x, steps, *[call.array(wide, *x.shape)] * 2, dx, scalar)

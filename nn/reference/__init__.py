@@ -4,7 +4,7 @@
 from nn.reference._arrays import *  # noqa: F403
 from nn.reference._sequence import *  # noqa: F403
 from nn.reference.channels import batch_norm_backward, batch_norm_forward, batch_norm_statistics, bias_backward
-from nn.reference.classes import log_softmax_backward, log_softmax_forward, nll_backward, nll_forward
+from nn.reference.classes import nll_backward, nll_forward
 from nn.reference.columns import col2im, im2col
 from nn.reference.connections import add_picked_rows
 from nn.reference.convolution import (

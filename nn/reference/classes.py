@@ -1,24 +1,11 @@
-"""Log softmax over axis 1, and the negative log likelihood. A bad target raises at once."""
+"""The negative log likelihood and the cross entropy, with the classes on axis 1. A bad target raises at once."""
 
 import numpy as np
 from numpy import ndarray
 
 from nn.reference.elementwise import quiet, wide
-from pycudnn import dtypes
 from pycudnn.layout import Shape
 from pycudnn.ops.classes import target_expectation
-
-
-@quiet
-def log_softmax_forward(y: ndarray, x: ndarray) -> None:
-    shifted = wide(x) - wide(x).max(1, keepdims=True)
-    y[...] = shifted - np.log(np.exp(shifted).sum(1, np.float64, keepdims=True)).astype(shifted.dtype)
-
-
-@quiet
-def log_softmax_backward(dx: ndarray, dy: ndarray, y: ndarray) -> None:
-    dy = wide(dy, y.dtype)
-    dx[...] = dy - np.exp(wide(y)) * dy.sum(1, keepdims=True)
 
 
 def checked_indices(values: ndarray, count: int, expectation: str) -> ndarray:
@@ -63,10 +50,10 @@ def nll_backward(
     dx[places] = slopes
 
 
+@quiet
 def _log_probabilities(x: ndarray) -> ndarray:
-    y = np.empty(x.shape, dtypes.accumulator(x.dtype))
-    log_softmax_forward(y, x)
-    return y
+    shifted = wide(x) - wide(x).max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, np.float64, keepdims=True)).astype(shifted.dtype)
 
 
 def cross_entropy_forward(

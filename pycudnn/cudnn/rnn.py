@@ -1,7 +1,6 @@
 """cuDNN's RNN calls (cudnn_adv.h), on packed arrays with the steps outermost."""
 
 import ctypes
-import sys
 from collections.abc import Callable
 from ctypes import byref, c_float, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
@@ -9,6 +8,7 @@ from typing import Any
 
 from pycudnn import dtypes, layout
 from pycudnn.cudnn.convolution import DATA_TYPES
+from pycudnn.cudnn.fixed import FixedDescriptor, lifecycle
 from pycudnn.cudnn.library import declare, handle
 from pycudnn.errors import CudnnError
 from pycudnn.recurrence import GATES, Recurrence, conjugate
@@ -21,9 +21,8 @@ DEFAULT_MATH, TENSOR_OP_MATH, FMA_MATH = 0, 1, 3
 RNN_DOUBLE_BIAS, LINEAR_INPUT, WGRAD_MODE_ADD = 2, 0, 0
 
 _SPACES = (c_size_t, c_void_p) * 3  # the weights, the workspace and the reserve
-_KINDS = "Tensor", "Dropout", "RNN", "RNNData"
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    **{f"cudnn{verb}{kind}Descriptor": (c_void_p,) for verb in ("Create", "Destroy") for kind in _KINDS},
+    **lifecycle("Tensor", "Dropout", "RNN", "RNNData"),
     "cudnnSetTensorNdDescriptor": (c_void_p, c_int, c_int, c_void_p, c_void_p),
     "cudnnDropoutGetStatesSize": (c_void_p, c_void_p),
     "cudnnSetDropoutDescriptor": (c_void_p, c_void_p, c_float, c_void_p, c_size_t, c_uint64),
@@ -45,17 +44,8 @@ def _library() -> ctypes.CDLL:
     return declare(FUNCTIONS)
 
 
-class _Descriptor:
-    def __init__(self, kind: str, setter: str, *values: Any) -> None:
-        self._as_parameter_ = c_void_p()
-        self._destroy = getattr(_library(), f"cudnnDestroy{kind}Descriptor")
-        getattr(_library(), f"cudnnCreate{kind}Descriptor")(byref(self._as_parameter_))
-        getattr(_library(), setter)(self, *values)
-        self._values = values  # it may point to them
-
-    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
-        if self._as_parameter_ and not finalizing():
-            self._destroy(self)
+def _descriptor(kind: str, setter: str, *values: Any) -> FixedDescriptor:
+    return FixedDescriptor(_library(), kind, setter, *values)
 
 
 def _ints(values: tuple[int, ...]) -> Any:
@@ -71,15 +61,15 @@ def generator_size(device: int) -> int:
 
 def seed_generator(device: int, stream: Any, address: int, size: int, seed: int) -> None:
     """Start the state afresh. This launches a slow kernel."""
-    _Descriptor("Dropout", "cudnnSetDropoutDescriptor", handle(device).on(int(stream)), 0.5, address, size, seed)
+    _descriptor("Dropout", "cudnnSetDropoutDescriptor", handle(device).on(int(stream)), 0.5, address, size, seed)
 
 
-def describe(problem: Recurrence, allow_tf32: bool, dropout: Any) -> tuple[_Descriptor, ...]:
+def describe(problem: Recurrence, allow_tf32: bool, dropout: Any) -> tuple[FixedDescriptor, ...]:
     """The descriptors of the network, its input, its output and its states."""
     stack, batches, data = problem.stack, problem.batches, DATA_TYPES[problem.dtype.name]
     ragged, lengths, shape = batches[0] != batches[-1], _ints(conjugate(batches)), problem.state_shape
     strict = problem.dtype == dtypes.float32 and not allow_tf32
-    network = _Descriptor(
+    network = _descriptor(
         "RNN",
         "cudnnSetRNNDescriptor_v8",
         RNN_ALGO_PERSIST_STATIC if problem.persistent and not ragged else RNN_ALGO_STANDARD,
@@ -92,10 +82,10 @@ def describe(problem: Recurrence, allow_tf32: bool, dropout: Any) -> tuple[_Desc
     )
     order = RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED if ragged else RNN_DATA_LAYOUT_SEQ_MAJOR_UNPACKED
     x, y = (
-        _Descriptor("RNNData", "cudnnSetRNNDataDescriptor", data, order, len(batches), batches[0], size, lengths, None)
+        _descriptor("RNNData", "cudnnSetRNNDataDescriptor", data, order, len(batches), batches[0], size, lengths, None)
         for size in (stack.inputs, stack.hidden * stack.directions)
     )
-    state = _Descriptor("Tensor", "cudnnSetTensorNdDescriptor", data, 3, _ints(shape), _ints(layout.packed(shape)))
+    state = _descriptor("Tensor", "cudnnSetTensorNdDescriptor", data, 3, _ints(shape), _ints(layout.packed(shape)))
     return network, x, y, state
 
 
@@ -108,10 +98,10 @@ class Network:
     def __init__(self, device: int, problem: Recurrence, allow_tf32: bool, generator: Any) -> None:
         self._device, self._generator, lib, owner = device, generator, _library(), handle(device).pointer
         if generator is None:
-            dropout = _Descriptor("Dropout", "cudnnSetDropoutDescriptor", owner, 0.0, None, 0, 0)
+            dropout = _descriptor("Dropout", "cudnnSetDropoutDescriptor", owner, 0.0, None, 0, 0)
         else:
             state = generator.address, generator.size
-            dropout = _Descriptor("Dropout", "cudnnRestoreDropoutDescriptor", owner, problem.dropout, *state, 0)
+            dropout = _descriptor("Dropout", "cudnnRestoreDropoutDescriptor", owner, problem.dropout, *state, 0)
         self._network, self._x, self._y, self._state = describe(problem, allow_tf32, dropout)
         weights, training, inference, reserve = (c_size_t() for _ in range(4))
         lib.cudnnGetRNNWeightSpaceSize(owner, self._network, byref(weights))

@@ -7,7 +7,7 @@
 from pycudnn.ops._arrays import *  # noqa: F403
 from pycudnn.ops._sequence import *  # noqa: F403
 from pycudnn.ops.channels import batch_norm_backward, batch_norm_forward, batch_norm_statistics, bias_backward
-from pycudnn.ops.classes import log_softmax_backward, log_softmax_forward, nll_backward, nll_forward
+from pycudnn.ops.classes import nll_backward, nll_forward
 from pycudnn.ops.columns import col2im, im2col
 from pycudnn.ops.connections import add_picked_rows
 from pycudnn.ops.convolution import (

@@ -1,4 +1,4 @@
-"""Log softmax and the negative log likelihood, with the classes on axis 1."""
+"""The negative log likelihood and the cross entropy, with the classes on axis 1."""
 
 import math
 import struct
@@ -9,27 +9,6 @@ from pycudnn.ops.call import Call, ceil_div, expect_shape, operator, power_of_tw
 from pycudnn.ops.source import kernel, vector_width
 from pycudnn.ops.staging import readable, writable
 from pycudnn.runtime.kernel import Kernel
-
-
-@operator(outputs=1)
-def log_softmax_forward(call: Call, y: DeviceArray, x: DeviceArray) -> None:
-    x, y = readable(call, x), writable(call, y)
-    _over_rows(call, "log_softmax_forward", x, y, y, x)
-
-
-@operator(outputs=1)
-def log_softmax_backward(call: Call, dx: DeviceArray, dy: DeviceArray, y: DeviceArray) -> None:
-    dy, y, dx = readable(call, dy, y.dtype), readable(call, y), writable(call, dx)
-    _over_rows(call, "log_softmax_backward", dx, y, dx, dy, y)
-
-
-def _over_rows(call: Call, name: str, x: DeviceArray, y: DeviceArray, *arrays: DeviceArray) -> None:
-    for array in arrays:
-        expect_shape("an operand", array, x.shape)
-    classes = x.shape[1]
-    rows, group = x.size // classes, 256 if classes > 512 else power_of_two(ceil_div(classes, 4), 32)
-    source = kernel("classes.cu", name, T=x.dtype, Y=y.dtype, A=dtypes.accumulator(x.dtype), GROUP=group)
-    call.launch(source, ceil_div(rows * group, 256), 256, rows, classes, *arrays)
 
 
 @operator(outputs=1)
