@@ -135,7 +135,10 @@ class RNN(Stateful):
     def _sequence(self, input: Tree) -> tuple[Array, Recurrence]:
         """The input, checked and with its steps outermost, and the problem that it poses."""
         stack, packed = self._stack(), isinstance(input, list | tuple)
-        x, batches = self._checked_by(packing.unpacked, input) if packed else (input, ())
+        try:
+            x, batches = packing.unpacked(input) if packed else (input, ())
+        except (TypeError, ValueError) as error:
+            raise self._error(str(error), type(error)) from None
         self._accept(x)
         if x.ndim not in ((2,) if packed else (2, 3)) or x.shape[-1] != stack.inputs or x.size == 0:
             axes = "rows" if packed else "N, T" if self.batchFirst else "T, N"
