@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from nn.arrays import ARRAY_TYPES, Array, converted, device_of, map_arrays
+from nn.arrays import ARRAY_TYPES, Array, converted, device_of, map_items
 from nn.fields import Place, at_least, orphans
 from pycudnn import dtypes
 
@@ -41,15 +42,24 @@ def rebind(components: list[Any], replacements: dict[int, Array]) -> None:
         if id(array) in replacements:
             orphans.add(array)
 
-    def swapped(array: Array) -> Array:
-        return replacements.get(id(array), array)
+    def swapped(value: Any, copies: dict[int, Any]) -> Any:
+        """`copies` has the lists and dicts that are under way, in case one holds itself."""
+        if isinstance(value, ARRAY_TYPES):
+            return replacements.get(id(value), value)
+        if type(value) not in (list, dict):
+            return map_items(partial(swapped, copies=copies), value)
+        if id(value) not in copies:
+            copies[id(value)] = result = value.copy()
+            for key in range(len(value)) if type(value) is list else value:
+                result[key] = swapped(value[key], copies)
+        return copies[id(value)]
 
     for component in dict.fromkeys([*components, *sharers]):
         for slot in component._slots.values():
-            slot.value = swapped(slot.value)
+            slot.value = swapped(slot.value, {})
         for name, value in component._fields().items():
             if any(id(item) in replacements for item in contents(value)):
-                vars(component)[name] = map_arrays(swapped, value)
+                vars(component)[name] = swapped(value, {})
                 component._moves += 1
 
 

@@ -117,6 +117,13 @@ def doubling(levels):
     return net
 
 
+def doubling_lists(levels):
+    lists = table({}, 1)
+    for level in range(1, levels):
+        lists = table({1: lists, 2: struct.pack("<ii", 3, level)}, level + 1)
+    return lists
+
+
 def nested(levels):
     net = instance("nn.Identity")
     for _ in range(levels - 1):
@@ -144,10 +151,14 @@ HOSTILE = {
     "nil or NaN for a key": table({float("nan"): 1}),
     "weight has 1,000,000,000,000 elements": linear(tensor(FOUR, [10**6, 10**6], [0, 0])),
     "nn.Linear is damaged.*floating-point tensor": linear(string("text")),
-    r"call for a weight of shape \(1000, 1000, 3, 3\)": instance(
+    r"call for a weight of shape \(1, 1, 1, 3\), but it has \(4,\)": instance(
+        "nn.SpatialConvolution", weight=FOUR, nInputPlane=1, nOutputPlane=1, kW=3, kH=1
+    ),
+    "call for 9000000 weights or more, but it has 4": instance(
         "nn.SpatialConvolution", weight=tensor(FOUR, [4], [1]), nInputPlane=1000, nOutputPlane=1000, kW=3, kH=3
     ),
     "kW must be a whole number": instance("nn.SpatialMaxPooling", kW="wide", kH=2),
+    "kernel cannot be a table": instance("nn.SpatialSubtractiveNormalization", kernel=doubling_lists(60)),
     "holds itself": holding_itself(),
     "deeper than the limit of 128": nested(129),
     "limit of 1,000,000 modules": doubling(60),

@@ -233,10 +233,11 @@ def test_a_flat_vector_that_was_left_behind_is_not_saved(again, path):
 def test_users_fields_and_modules_that_refer_to_each_other(again):
     net = small_net()
     net.name, net._epoch, net.mean, net.loop = "mine", 3, np.arange(3.0), []
-    net.loop.append(net.loop)
+    net.loop.extend([net.loop, net.mean])
     net.get(0).partner, net.get(6).partner = net.get(6), net
     loaded = again(net).double().float()
     assert (loaded.name, loaded._epoch, loaded.mean.tolist()) == ("mine", 3, [0, 1, 2])
+    assert loaded.loop[1] is loaded.mean and loaded.mean.dtype == np.float32
     assert loaded.get(0).partner is loaded.get(6) and loaded.get(6).partner is loaded and loaded.loop[0] is loaded.loop
 
 
@@ -245,7 +246,14 @@ def test_a_module_with_a_plain_form_is_saved_as_that(path):
         def _plain(self):
             return net
 
-    net = small_net()
+        def parameters(self):
+            return net.parameters()
+
+    net, fused = small_net(), Fused()
+    fused.net = net
+    nn.save(path, [fused, fused.getParameters()[0]])
+    loaded, parameters = nn.load(path)
+    assert loaded.getParameters()[0] is parameters
     for name in path, path.with_suffix(".t7"):
         nn.save(name, [sequential(Fused()), Fused(), net])
         outer, fused, plain = nn.load(name)
@@ -296,6 +304,34 @@ def test_a_class_can_be_renamed_and_registered_late(path):
         pass
 
     close(nn.load(path).forward(np.ones(3, np.float32)), np.array([1, 2, 3]))
+
+
+def test_a_users_class_is_never_taken_for_ours(path, monkeypatch):
+    nn.register(Scale, "nn.LSTM")
+    nn.save(path, Scale(2))
+    assert description_of(path)["objects"][0]["user"] is True
+    monkeypatch.setattr(classes, "_registered", {})
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="unknown.*nn.LSTM"):
+            nn.save(path, nn.load(path))
+
+
+def test_a_class_can_leave_fields_out(again):
+    @nn.register
+    class Hooked(Scale):
+        def __getstate__(self):
+            return {name: value for name, value in vars(self).items() if name != "hook"}
+
+    layer = Hooked(2)
+    layer.hook = print
+    layer.forward(np.ones(2, np.float32))
+    assert vars(again(layer)).keys() == {"_place", "_slots", "_offset"}
+
+
+def test_a_confusion_matrix(again):
+    matrix = nn.optim.ConfusionMatrix(["cat", "dog"])
+    matrix.batchAdd(np.float32([[1, 0], [1, 0]]), np.array([0, 1]))
+    assert str(again(matrix)) == str(matrix) and again(matrix).mat.tolist() == [[1, 0], [1, 0]]
 
 
 def test_a_registered_record(again):

@@ -76,9 +76,15 @@ def test_a_file_from_the_gpu_is_that_from_the_cpu(name, gpu, tmp_path):
             close(results(each.cuda(), arguments, gpu), want, 1e-6)
 
 
+@pytest.mark.parametrize("cls", [nn.Module, nn.Container, nn.Criterion])
+def test_the_base_classes(cls, tmp_path):
+    assert [type(each) for each in through_files(cls(), tmp_path).values()] == [cls, cls]
+
+
 def test_every_class_has_a_specimen():
     covered = set().union(*(class_names(SPECIMENS[name].make()) for name in one_of_each()))
-    others = {"nn.Module", "nn.Container", "nn.Criterion", "nn.SpatialClassifier", "lua.Function", "optim.LossScaler"}
+    others = {"nn.Module", "nn.Container", "nn.Criterion", "nn.SpatialClassifier", "lua.Function"}
+    others |= {"optim.LossScaler", "optim.ConfusionMatrix"}
     assert set(own_names().values()) - covered == others
 
 

@@ -20,8 +20,10 @@ _registered_names: dict[type, str] = {}
 class Unknown(Module):
     """An object whose class is not registered. It has the file's fields, and fails only when it is run."""
 
-    def __init__(self, typename: str) -> None:
+    def __init__(self, typename: str, is_users: bool = True) -> None:
         self._typename = typename
+        #: False for a class of a later release.
+        self._is_users = is_users
 
     @property
     def typename(self) -> str:
@@ -66,7 +68,7 @@ def _has_slots(cls: type) -> bool:
 def own_classes() -> dict[str, type]:
     """Our classes under their public names, so that moving one to another source file changes no file."""
     found: dict[str, type] = {"lua.Function": LuaFunction, "optim.LossScaler": nn.optim.LossScaler}
-    found["nn.SpatialClassifier"] = SpatialClassifier
+    found |= {"optim.ConfusionMatrix": nn.optim.ConfusionMatrix, "nn.SpatialClassifier": SpatialClassifier}
     spaces = {"nn": nn} | {name: getattr(nn, name, None) for name in ("cudnn", "w2nn")}
     for prefix, space in spaces.items():
         for name in getattr(space, "__all__", ()):
@@ -87,8 +89,13 @@ def registered(name: str) -> type | None:
     return _registered.get(name)
 
 
-def class_named(name: str) -> type:
-    return registered(name) or own_classes().get(name, Unknown)
+def class_named(name: str, is_users: bool) -> type:
+    """A user's class is never taken for one of ours, even if a release comes to have its name."""
+    return registered(name) or (Unknown if is_users else own_classes().get(name, Unknown))
+
+
+def is_users(instance: object) -> bool:
+    return instance._is_users if isinstance(instance, Unknown) else type(instance) not in own_names()
 
 
 def name_of(instance: object) -> str | None:
@@ -98,6 +105,6 @@ def name_of(instance: object) -> str | None:
     return own_names().get(type(instance)) or _registered_names.get(type(instance))
 
 
-def blank(cls: type, name: str) -> Any:
+def blank(cls: type, name: str, is_users: bool = True) -> Any:
     """An instance with no fields yet."""
-    return Unknown(name) if cls is Unknown else (dict if issubclass(cls, dict) else object).__new__(cls)
+    return Unknown(name, is_users) if cls is Unknown else (dict if issubclass(cls, dict) else object).__new__(cls)

@@ -31,7 +31,7 @@ _PRIVATE: dict[type, dict[str, str | None]] = {
     SpatialMaxPooling: dict.fromkeys(["iheight", "iwidth"]),
     RNN: dict.fromkeys(["_posed", "_has_trail"]),
     SpatialGaborConvolution: {"_scale": "nScale"},
-    Unknown: {"_typename": None},
+    Unknown: dict.fromkeys(["_typename", "_is_users"]),
 }
 
 
@@ -48,7 +48,10 @@ def fields_of(instance: Any) -> dict[str, Any]:
     """Parameters and statistics are among them; `output` and scratch are not."""
     state = instance if isinstance(instance, dict) else vars(instance)
     if isinstance(instance, Component):
-        state = Component.__getstate__(instance) | {name: slot.value for name, slot in instance._slots.items()}
+        wanted = instance.__getstate__()  # with which a user's class can leave fields out
+        state = Component.__getstate__(instance)
+        state = {name: value for name, value in state.items() if not isinstance(wanted, dict) or name in wanted}
+        state |= {name: slot.value for name, slot in instance._slots.items()}
     private = _private(instance)
     fields = {saved: value for name, value in state.items() if (saved := private.get(name, name)) is not None}
     if isinstance(instance, Convolution) and "_modes" in state:  # a candidate belongs to one card and one cuDNN

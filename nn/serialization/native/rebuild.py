@@ -58,7 +58,8 @@ class Rebuilder:
             return _CONTAINERS[kind]()
         if not isinstance(record["class"], str):
             raise FormatError("its description is damaged: the name of a class is not text")
-        instance = blank(class_named(record["class"]), record["class"])
+        name, is_users = record["class"], record.get("user") is True
+        instance = blank(class_named(name, is_users), name, is_users)
         if isinstance(instance, Component):
             instance._place = None, _FLOATS[record.get("dtype", "float32")]
             if "autocast" in record:

@@ -1,26 +1,22 @@
 """Making modules and criteria from the fields that Torch7 saved."""
 
 import inspect
-import math
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
 
-from nn.arrays import describe, footprint
+from nn.arrays import footprint
 from nn.component import Component
 from nn.criteria.combined import Combined
-from nn.fields import sketch
 from nn.module import Module
 from nn.serialization.classes import Unknown, name_of
 from nn.serialization.errors import FormatError, shown
 from nn.serialization.lua import LuaFunction
 from nn.serialization.state import Restorer, is_reserved, note_sharers, refuse_expanded, stored_field
-from nn.serialization.t7.recipe import PARAMETERS, STORED, Fields, Recipe, from_lua
+from nn.serialization.t7.constructing import construct
+from nn.serialization.t7.recipe import PARAMETERS, STORED, Fields, Recipe
 from nn.serialization.views import overlapping
 from pycudnn import dtypes
-from pycudnn.layout import Shape
 
 #: Put before the name of a field that would hide a method or an attribute of ours.
 PREFIX = "lua_"
@@ -48,7 +44,7 @@ class Builder:
             self._take_results(instance, fields, recipe)
         arrays = _take_arrays(fields) if isinstance(instance, Module) else {}
         if recipe is not None:
-            arrays = _construct(instance, recipe, fields, arrays)
+            arrays = construct(instance, recipe, fields, arrays)
             if recipe.takes_indices:
                 self.cautions[_INDICES.format(name_of(instance))] = None
         for name, array in self._with_gradients(arrays).items():
@@ -127,57 +123,6 @@ def _take_arrays(fields: Fields) -> dict[str, np.ndarray]:
             refuse_expanded(name, fields.pop(name))
             if array.size:
                 arrays[name] = array
-    return arrays
-
-
-def argument_names(instance: object) -> list[str]:
-    return _argument_names(type(instance).__init__)
-
-
-@cache
-def _argument_names(constructor: Callable[..., None]) -> list[str]:
-    arguments = list(inspect.signature(constructor).parameters.values())[1:]
-    return [each.name for each in arguments if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-
-
-def _construct(instance: Any, recipe: Recipe, fields: Fields, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Run our constructor on the fields that it takes. Returns the file's arrays in the shapes that it asks for."""
-    for name, value in fields.items():
-        if isinstance(value, np.ndarray):
-            refuse_expanded(name, value)
-        if name in STORED and isinstance(instance, Module):
-            raise ValueError(f"expected {name} to be a floating-point tensor, got {describe(value)}")
-    fields |= arrays
-    if recipe.read is not None:
-        recipe.read(fields)
-    arrays = {name: fields.pop(name) for name in STORED if name in fields}
-    fields |= {name: from_lua(fields[name]) for name in recipe.indices if name in fields}
-    if not recipe.constructed:
-        return arrays
-    vars(instance).update({name: fields.pop(name) for name in recipe.early if name in fields})
-    fields |= {argument: fields.pop(name) for name, argument in recipe.arguments.items() if name in fields}
-    arguments = {name: fields.pop(name) for name in argument_names(instance) if name in fields}
-    largest = max((array.size for array in arrays.values()), default=0)
-
-    def stands_in(holder: Component, name: str, shape: Shape) -> bool:
-        if holder is not instance or name not in STORED:
-            return False
-        if name in arrays and name not in PARAMETERS.values():
-            if arrays[name].size != math.prod(shape):
-                raise ValueError(f"its fields call for a {name} of shape {shape}, but it has {arrays[name].shape}")
-            arrays[name] = arrays[name].reshape(shape)
-        elif name == "weight" or math.prod(shape) > largest:
-            raise FormatError(f"its {name_of(instance)} has no {name}")
-        return True
-
-    sketch.stands_in = stands_in
-    try:
-        instance.__init__(**arguments)
-    finally:
-        sketch.stands_in = None
-    for name in STORED:
-        if name in instance._slots and name not in arrays and name not in PARAMETERS.values():
-            setattr(instance, name, None)
     return arrays
 
 

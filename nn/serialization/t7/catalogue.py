@@ -11,9 +11,10 @@ TENSOR, TABLE = Blank.TENSOR, Blank.TABLE
 _SAME = Recipe()
 _FROM_LIST = Recipe(made={"gradInput": TABLE})
 _LIST_TO_LIST = Recipe(made={"output": TABLE, "gradInput": TABLE})
-_CONCAT = Recipe(("dimension",), made={"outputSize": Blank.SIZES, "size": Blank.SIZES})
+_CONCAT = Recipe(("dimension",), made={"outputSize": Blank.SIZES}, stale="size")
 _REDUCTION = Recipe(("dimension",))
 _CONVOLUTION = Recipe(
+    sizes="nInputPlane nOutputPlane kT kW kH",
     made={"finput": TENSOR, "fgradInput": TENSOR},
     stale="ones fgradWeight",
     read=hooks.read_convolution,
@@ -49,11 +50,11 @@ def _each(names: str, recipe: Recipe) -> dict[str, Recipe]:
 
 _NN = {
     # Containers
-    "Sequential": _SAME,
+    **_each("Module Criterion Container Sequential", _SAME),
     "ConcatTable": Recipe(made={"output": TABLE}),
     "ParallelTable": _LIST_TO_LIST,
     **_each("Concat DepthConcat", _CONCAT),
-    "Parallel": Recipe(("inputDimension", "outputDimension"), made={"size": Blank.SIZES}, stale="totalOutputSize"),
+    "Parallel": Recipe(("inputDimension", "outputDimension"), made={"totalOutputSize": Blank.SIZES}, stale="size"),
     "MapTable": replace(_LIST_TO_LIST, stale="module sharedparams", read=hooks.read_map, write=hooks.write_map),
     "gModule": Recipe(read=graph.read, write=graph.write, constructed=False),
     # Tables
@@ -123,7 +124,7 @@ _NN = {
     "Add": Recipe(made={"_ones": Blank.ONE}, read=hooks.read_add),
     **_each("CAdd CMul", Recipe(read=hooks.read_sized)),
     "Mul": _SAME,
-    "PReLU": Recipe(stale="gradWeightBuf gradWeightBuf2"),
+    "PReLU": Recipe(sizes="nOutputPlane", stale="gradWeightBuf gradWeightBuf2"),
     "LookupTable": Recipe(
         ("paddingValue",),
         stale="copiedInput",
@@ -134,7 +135,8 @@ _NN = {
     ),
     **_each("SpatialConvolution SpatialConvolutionMM SpatialDilatedConvolution SpatialFullConvolution", _CONVOLUTION),
     **_each("VolumetricConvolution VolumetricDilatedConvolution VolumetricFullConvolution", _CONVOLUTION),
-    **_each("TemporalConvolution SpatialSubSampling", Recipe(write=hooks.write_always_biased)),
+    "TemporalConvolution": Recipe(sizes="inputFrameSize outputFrameSize kW kH", write=hooks.write_always_biased),
+    "SpatialSubSampling": Recipe(sizes="nInputPlane", write=hooks.write_always_biased),
     "SpatialConvolutionMap": Recipe(
         stale="nInputPlane nOutputPlane groups", read=hooks.read_connections, write=hooks.write_connections
     ),
@@ -252,7 +254,7 @@ _READ_ONLY = {
     ),
     "nn.Inception": Recipe(stale="module depthConcat transfer pool config"),
     "nn.InstanceNormalization": Recipe(
-        stale="bn running_mean running_var prev_N prev_batch_size", read=hooks.read_instance_norm
+        sizes="nOutput", stale="bn running_mean running_var prev_N prev_batch_size", read=hooks.read_instance_norm
     ),
     "nn.ShaveImage": _SAME,
     "nn.TotalVariation": Recipe(stale="x_diff y_diff"),

@@ -16,8 +16,9 @@ from nn.serialization.classes import name_of, own_classes, own_names
 from nn.serialization.errors import shown
 from nn.serialization.lua import LuaFunction, LuaKey
 from nn.serialization.state import fields_of, plain
-from nn.serialization.t7.building import PREFIX, argument_names
+from nn.serialization.t7.building import PREFIX
 from nn.serialization.t7.catalogue import RECIPES, name_for
+from nn.serialization.t7.constructing import argument_names
 from nn.serialization.t7.recipe import PARAMETERS, STORED, Blank, Fields, Part, Unwritable, to_lua
 from nn.serialization.t7.values import Elements, Function, Object, Table
 from nn.serialization.t7.writing import tensor_class, written_type

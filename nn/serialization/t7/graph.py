@@ -31,15 +31,18 @@ def without_nodes(fields: Fields) -> Fields:
 
     nodes = [node.table.named()["data"] for node in fields["forwardnodes"].sequence()]
     # In the oldest graphs the first node lists the inputs, and hands an item to each.
-    inputs = nodes[0].named().get("mapindex", Table()).sequence()
+    inputs = {data: index for index, data in enumerate(nodes[0].named().get("mapindex", Table()).sequence(), 1)}
     for place, node in enumerate(nodes):
         data = node.named()
         parents = data.get("mapindex", Table()).sequence() if place else []
         if (place and not parents) or not all(parent in places for parent in parents):
             raise ValueError("its nodes are not in running order, or one has no input")
         feeds, notes = [places[parent] for parent in parents], data.get("annotations")
+        numbers = data.get("selectindex", 1), data.get("nSplitOutputs", 1)
+        if not isinstance(notes, Table | None) or not all(type(number) is int and number > 0 for number in numbers):
+            raise ValueError("a node has a bad selectindex, nSplitOutputs or annotations")
         if len(inputs) > 1 and node in inputs:
-            feeds = [select(0, inputs.index(node) + 1)]
+            feeds = [select(0, inputs[node])]
         if "selectindex" in data:
             (feed,) = feeds
             places[node] = select(feed, data["selectindex"], notes=notes)
@@ -52,7 +55,7 @@ def without_nodes(fields: Fields) -> Fields:
 
 def read(fields: Fields) -> None:
     def notes(step: Fields) -> Fields:
-        return {name: note for name, note in dict(step.get("notes", {})).items() if name != "_debugLabel"}
+        return {name: note for name, note in (step.get("notes") or {}).items() if name != "_debugLabel"}
 
     fields["wiring"] = [
         (step.get("position"), tuple(step["feeds"]), step.get("index"), step.get("count"), notes(step))

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from nn.arguments import whole
 from nn.arrays import numpy
 from nn.serialization.state import refuse_sparse
 from nn.serialization.t7.recipe import PARAMETERS, Fields, Part, Unwritable, to_lua
@@ -47,6 +48,8 @@ def write_always_biased(module: Any, fields: Fields) -> None:
 
 def read_connections(fields: Fields) -> None:
     refuse_sparse(fields["connTable"])
+    if len(fields["connTable"]) * whole("kW", fields["kW"]) * whole("kH", fields["kH"]) > fields["weight"].size:
+        raise ValueError("its fields call for more weights than it has")
     fields["connTable"] = fields["connTable"].astype(np.float64) - 1
 
 
@@ -86,8 +89,9 @@ def write_lookup(module: Any, fields: Fields) -> None:
 
 
 def read_rnn(fields: Fields) -> None:
-    if fields["numLayers"] > fields["weight"].size:
-        raise ValueError("it has more layers than weights")
+    inputs, hidden, layers = (whole(name, fields[name]) for name in ("inputSize", "hiddenSize", "numLayers"))
+    if hidden * (inputs + hidden * layers) > fields["weight"].size:
+        raise ValueError("its fields call for more weights than it has")
 
 
 def read_add(fields: Fields) -> None:

@@ -37,6 +37,8 @@ class Recipe:
     indices: tuple[str, ...] = ()
     #: For a field, the argument of our constructor that sets it, if that has another name.
     arguments: Mapping[str, str] = field(default_factory=dict)
+    #: Arguments whose product, over `groups`, the weight's size must reach. This bounds what the constructor asks for.
+    sizes: str = ""
     #: Fields that our constructor relies on but does not take.
     early: tuple[str, ...] = ()
     #: False if the fields are only assigned.

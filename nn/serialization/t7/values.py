@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-#: Levels of tables and objects within each other. Each node of a gModule can add four.
+#: Levels of tables and objects within each other. Each node of a gModule can add several.
 DEEPEST = 200_000
 
 
