@@ -241,23 +241,17 @@ def test_users_fields_and_modules_that_refer_to_each_other(again):
     assert loaded.get(0).partner is loaded.get(6) and loaded.get(6).partner is loaded and loaded.loop[0] is loaded.loop
 
 
-def test_a_module_with_a_plain_form_is_saved_as_that(path):
-    class Fused(nn.Module):
-        def _plain(self):
-            return net
-
-        def parameters(self):
-            return net.parameters()
-
-    net, fused = small_net(), Fused()
-    fused.net = net
-    nn.save(path, [fused, fused.getParameters()[0]])
-    loaded, parameters = nn.load(path)
-    assert loaded.getParameters()[0] is parameters
-    for name in path, path.with_suffix(".t7"):
-        nn.save(name, [sequential(Fused()), Fused(), net])
-        outer, fused, plain = nn.load(name)
-        assert outer.get(0) is fused is plain and repr(plain) == repr(net)
+def test_a_compiled_module_is_saved_as_its_plain_net(device, path, rng):
+    net = device.move(small_net())
+    compiled = nn.compile(net)
+    parameters = compiled.getParameters()[0]
+    passes(compiled, *device.put([normal(rng, 2, 3, 8, 8), normal(rng, 2, 5)]))
+    for name in path.with_suffix(".t7"), path:
+        nn.save(name, [sequential(compiled), compiled, net, parameters])
+        outer, first, second, flat = nn.load(name)
+        assert outer.get(0) is first is second and repr(first) == repr(net)
+        close(first.parameters(), net.parameters())
+    assert first.getParameters()[0] is flat
 
 
 def test_saving_and_loading_draw_no_random_numbers(path):

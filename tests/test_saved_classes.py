@@ -18,6 +18,7 @@ from helpers import DATA, close
 from nn.arrays import map_arrays
 from nn.serialization import native
 from nn.serialization.classes import own_classes, own_names
+from nn.serialization.tree import reachable
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(batch of one|takes indices)", "error:.*classes are unknown")
 
@@ -64,8 +65,13 @@ def test_a_copy_gives_the_same_outputs_and_gradients(name, tmp_path):
         close(results(each, arguments), want)
 
 
+def holds_arrays(name):
+    """The file of any other cannot depend on the device."""
+    return "Fractional" in name or any(isinstance(item, np.ndarray) for item in reachable(SPECIMENS[name].make()))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", one_of_each())
+@pytest.mark.parametrize("name", [name for name in one_of_each() if holds_arrays(name)])
 def test_a_file_from_the_gpu_is_that_from_the_cpu(name, gpu, tmp_path):
     specimen, arguments = SPECIMENS[name].make().cuda(), SPECIMENS[name].arguments()
     with pycudnn.configure(deterministic=True):

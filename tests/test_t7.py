@@ -12,6 +12,7 @@ import pytest
 
 import lua
 import nn
+import pycudnn
 from helpers import DATA, close, normal, passes, sequential, small_net
 from nn.serialization import classes
 from nn.serialization.t7.reader import parse
@@ -46,6 +47,13 @@ def load(path):
 def nothing_registered(monkeypatch):
     monkeypatch.setattr(classes, "_registered", {})
     monkeypatch.setattr(classes, "_registered_names", {})
+
+
+@pytest.fixture(autouse=True)
+def no_timing():
+    """These models pose hundreds of small convolutions."""
+    with pycudnn.configure(deterministic=True):
+        yield
 
 
 def tree(names, arrays):
@@ -155,9 +163,8 @@ def test_the_oldest_objects_and_functions(load):
 def test_a_recorded_model(case, device):
     net, (input, output) = device.move(model_of(case)), operands(case, device)
     assert not any(module.train for module in net.listModules())
-    close(net.forward(input), output, 1e-5)
-    if hasattr(nn, "compile"):
-        close(nn.compile(net).forward(input), output, 2e-5)
+    for each in net, nn.compile(net):
+        close(each.forward(input), output, 1e-4 if device.gpu else 1e-5)  # an engine may use Winograd's transform
 
 
 @cases("model")

@@ -24,7 +24,7 @@ pytestmark = [
 def test_super_resolution(device):
     net, arrays = device.move(nn.load(WILD / "nn8000.cv")), np.load(WILD / "nn8000.expected.npz")
     output = nn.numpy(net.forward(device.put(arrays["input"], net.get(0).weight.dtype)))
-    close(output, arrays["output"], 1e-5)
+    close(output, arrays["output"], 1e-4 if device.gpu else 1e-5)  # an engine may use Winograd's transform
     error = np.mean((arrays["input"] + 0.5 + output - arrays["original"] / 255) ** 2)
     assert round(-10 * math.log10(error), 2) == 34.52
 

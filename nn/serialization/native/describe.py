@@ -11,7 +11,7 @@ import numpy as np
 
 from nn.arrays import Array
 from nn.component import Component
-from nn.flat import Flat, current_flat
+from nn.flat import current_flat
 from nn.module import Module
 from nn.serialization.classes import is_users, name_of
 from nn.serialization.lua import LuaKey
@@ -33,8 +33,6 @@ class Describer:
         self._objects: list[Any] = []
         self._waiting: deque[tuple[Any, Trail]] = deque()
         self._arrays: list[tuple[Array, Trail, dict[str, Any]]] = []
-        #: By the `id` of a plain net, the flat vectors of the compiled module that stood for it.
-        self._flats: dict[int, Flat | None] = {}
 
     def describe(self, value: Any) -> tuple[dict[str, Any], dict[str, Storage]]:
         """The description, and the tensors that it names."""
@@ -64,8 +62,7 @@ class Describer:
             if depth >= DEEPEST_TUPLE:
                 raise ValueError(f"cannot save tuples that are nested deeper than the limit of {DEEPEST_TUPLE}")
             return {"tuple": [self._value(item, (trail, place), depth + 1) for place, item in enumerate(value)]}
-        if plain(value) is not value:
-            self._flats[id(plain(value))], value = current_flat(value), plain(value)
+        value = plain(value)
         if id(value) not in self._numbers:
             self._numbers[id(value)] = len(self._objects)
             self._objects.append(value)
@@ -105,7 +102,7 @@ class Describer:
             record["dtype"] = value._place[1].name
             if value._autocast is not None:
                 record["autocast"] = value._autocast.name
-        if isinstance(value, Module) and (flat := current_flat(value) or self._flats.get(id(value))):
+        if isinstance(value, Module) and (flat := current_flat(value)):
             record["flat"] = [self._value(getattr(flat, part), (trail, part)) for part in ("parameters", "gradients")]
         return record
 
