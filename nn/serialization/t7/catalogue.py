@@ -105,13 +105,11 @@ _NN = {
     **_each("Sum Mean", _REDUCTION),
     **_each("Max Min", replace(_REDUCTION, stale="indices")),
     "Normalize": Recipe(stale="buffer buffer2 norm normp cross"),
-    "Dropout": (
-        Recipe(
-            arguments={"stochastic_inference": "stochasticInference"},
-            made={"noise": TENSOR},
-            read=hooks.read_dropout,
-            write=hooks.write_dropout,
-        )
+    "Dropout": Recipe(
+        arguments={"stochastic_inference": "stochasticInference"},
+        made={"noise": TENSOR},
+        read=hooks.read_dropout,
+        write=hooks.write_dropout,
     ),
     "SpatialDropout": Recipe(
         arguments={"stochastic_inference": "stochasticInference"},
