@@ -8,7 +8,7 @@ import pytest
 import nn
 from helpers import close, normal, passes, sequential
 from nn import cudnn, reference
-from pycudnn import ops
+from pycudnn import config, configure, ops
 
 
 def unpooling(*between):
@@ -190,6 +190,16 @@ def test_every_class_of_cudnn_torch_is_there():
     names |= {"TemporalConvolution", "SpatialCrossMapLRN", "SpatialDivisiveNormalization", "convert"}
     names |= {"ReLU", "ClippedReLU", "Tanh", "Sigmoid", "RNN", "RNNReLU", "RNNTanh", "LSTM", "GRU", "BLSTM", "BGRU"}
     assert set(cudnn.__all__) == names and all(callable(getattr(cudnn, name)) for name in names)
+
+
+@pytest.mark.parametrize("name", ["benchmark", "fastest", "verbose"])
+def test_the_flags_of_cudnn_torch_are_the_settings(name):
+    with configure(**{name: False}):
+        assert getattr(cudnn, name) is False
+        setattr(cudnn, name, True)
+        assert getattr(config, name) is True
+        with pytest.raises(TypeError, match=f"{name} must be True or False"):
+            setattr(cudnn, name, "yes")
 
 
 def test_the_public_operators_have_numpy_twins():

@@ -1,7 +1,10 @@
 """The classes of cudnn.torch. Each is nn's own, or a thin subclass where the two differ, and runs on both devices."""
 
+import sys
+
 from nn.criteria.classification import SpatialCrossEntropyCriterion, VolumetricCrossEntropyCriterion
 from nn.cudnn.conversion import convert
+from nn.cudnn.flags import WithFlags
 from nn.cudnn.layers import (
     BatchNormalization,
     LogSoftMax,
@@ -33,6 +36,8 @@ from nn.layers.volumetric import (
     VolumetricMaxPooling,
 )
 from nn.recurrent.layers import BGRU, BLSTM, GRU, LSTM, RNN, RNNReLU, RNNTanh
+
+sys.modules[__name__].__class__ = WithFlags
 
 __all__ = [
     "BGRU",
