@@ -31,8 +31,8 @@ class Inception(Composite):
 
     def __init__(self, config: dict[str, Any] | None = None, **options: Any) -> None:
         super().__init__()
-        if config or options:
-            self.add(_columns(**(config or {}), **options))
+        if options := {**(config or {}), **options}:
+            self.add(_columns(**{name: value for name, value in options.items() if value is not None}))
 
     @property
     def module(self) -> Module:
