@@ -182,7 +182,8 @@ add("SpatialConvolutionMap", lambda cls: cls([[i, (i + j) % 8] for i in range(8)
 add("SpatialSubSampling", (8, 2, 2, 2, 2), IMAGE)
 add("LookupTable", (8, 8), classes((N, 5)))
 _any_rank("OneHot", (8,), classes((N, 5)))
-add("RNN RNNReLU RNNTanh LSTM GRU BLSTM BGRU", (8, 8), STEPS)
+add("RNN RNNReLU", (8, 3), STEPS)  # at this size no sum is so near 0 that rounding to 16 bits could change its sign
+add("RNNTanh LSTM GRU BLSTM BGRU", (8, 8), STEPS)
 
 # Pooling
 add("SpatialMaxPooling SpatialAveragePooling cudnn.SpatialAveragePooling", (2, 2, 2, 2), IMAGE)

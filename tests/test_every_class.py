@@ -36,7 +36,7 @@ def passes(subject, input, other):
     if isinstance(subject, nn.Criterion):
         return [subject.forward(input, other), subject.backward(input, other), []]
     subject.zeroGradParameters()
-    output = map_arrays(lambda array: array.copy(), subject.forward(input))
+    output = copied(subject.forward(input))
     return [output, subject.backward(input, other, 0.5), subject.parameters()[1]]
 
 
@@ -86,7 +86,7 @@ class Trial:
 
 
 def copied(tree):
-    return map_arrays(np.copy, tree)
+    return map_arrays(lambda array: array.copy(), tree)
 
 
 def agree(got, want, dtype="float32"):
@@ -156,7 +156,7 @@ def autocast(trial):
         for given in dtype, "float32":
             input, other = trial.put(case, given)
             if trial.is_module:
-                outputs = iter(leaves(subject.forward(input)))
+                outputs = iter(leaves(subject.forward(copied(input))))
                 other = map_arrays(lambda dy: trial.put(dy, next(outputs).dtype), case[1])  # noqa: B023
             output, gradInput, gradients = got = trial.run(subject, (input, other))
             agree(got, trial.wanted(case), dtype)
@@ -325,12 +325,9 @@ CASES = [
 
 
 @pytest.mark.parametrize(("device", "name", "check"), CASES, indirect=["device"])
-def test_every_class(device, name, check, request):
-    trial = Trial(SAMPLES[name], device)
-    if name == "MapTable" and check in (compiled_alone, compiled_between_layers):
-        request.applymarker(pytest.mark.xfail(reason="nn.compile takes the clones of a first pass for new parameters"))
+def test_every_class(device, name, check):
     with pycudnn.configure(benchmark=False):
-        check(trial)
+        check(Trial(SAMPLES[name], device))
 
 
 def test_every_exported_class_has_a_sample():
