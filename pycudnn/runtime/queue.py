@@ -37,6 +37,13 @@ class Queue:
         except IndexError:
             self.handle = cu.CUstream(LEGACY_STREAM) if purpose == "default" else cu.cuStreamCreate(_NON_BLOCKING)
 
+    @classmethod
+    def borrowed(cls, device: Device, handle: int) -> Queue:
+        """Another library's stream, which no later Queue inherits."""
+        queue = cls.__new__(cls)
+        queue.device, queue._home, queue.handle = device, [], cu.CUstream(handle)
+        return queue
+
     def __del__(self) -> None:
         if hasattr(self, "handle"):
             self._home.append(self.handle)

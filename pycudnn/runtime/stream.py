@@ -12,7 +12,7 @@ from pycudnn.errors import CaptureError, OutOfMemoryError
 from pycudnn.runtime.device import Device, device
 from pycudnn.runtime.driver import cu
 from pycudnn.runtime.memory import Allocation, pool_counter, require_headroom
-from pycudnn.runtime.queue import Queue, thread
+from pycudnn.runtime.queue import LEGACY_STREAM, Queue, thread
 
 #: One launch, ready to be sent to the CUDA stream that it is given.
 Step = Callable[[Any], None]
@@ -38,9 +38,12 @@ class Stream:
         self._open(Queue(current_stream().device), next(self._numbers))
 
     @classmethod
-    def _default(cls, device: Device) -> Self:
+    def _existing(cls, device: Device, handle: int) -> Self:
         stream = cls.__new__(cls)
-        stream._open(Queue(device, "default"), 0)
+        if handle == LEGACY_STREAM:
+            stream._open(Queue(device, "default"), 0)
+        else:
+            stream._open(Queue.borrowed(device, handle), next(cls._numbers))
         return stream
 
     def _open(self, queue: Queue, number: int) -> None:
@@ -142,18 +145,39 @@ def _activate(stream: Stream) -> None:
     thread.stream = stream
 
 
-_defaults: dict[int, Stream] = {}
-_defaults_lock = threading.Lock()
+#: The default streams, and those of other libraries, by device and handle.
+_existing: dict[tuple[int, int], Stream] = {}
+_existing_lock = threading.Lock()
+
+
+def _stream_for(index: int, handle: int) -> Stream:
+    chosen = device(index)
+    with _existing_lock:
+        if (index, handle) not in _existing:
+            with chosen.current():
+                _existing[index, handle] = Stream._existing(chosen, handle)
+        return _existing[index, handle]
 
 
 def set_device(index: int) -> None:
     """Choose this thread's GPU, and go to its default stream. A thread starts on device 0."""
-    chosen = device(index)
-    with _defaults_lock:
-        if index not in _defaults:
-            with chosen.current():
-                _defaults[index] = Stream._default(chosen)
-    _activate(_defaults[index])
+    _activate(_stream_for(index, LEGACY_STREAM))
+
+
+@contextmanager
+def borrowed_stream(index: int, handle: int) -> Iterator[Stream]:
+    """Run a block on another library's stream, which must last as long as the process. 0 is the default stream.
+
+    It is not ordered with this thread's own stream, and that library's choice of device is left as it was.
+    """
+    refuse_in_capture("running on another library's stream")
+    outer, stream = thread.stream, _stream_for(index, handle or LEGACY_STREAM)
+    with stream.device.current():
+        thread.stream = stream
+        try:
+            yield stream
+        finally:
+            thread.stream = outer
 
 
 def get_device() -> int:
@@ -223,9 +247,10 @@ def memory_stats(reset_peak: bool = False) -> MemoryStats:
 
 
 def trim_memory() -> None:
-    """Give the pool's free memory and the current stream's workspace back, for PyTorch or others to use."""
+    """Give the pool's free memory back, with the workspaces of the current stream, the default one and PyTorch's."""
     stream = current_stream()
-    for own in filter(None, (stream._companion, stream)):
+    streams = dict.fromkeys([stream, *(other for other in list(_existing.values()) if other.device is stream.device)])
+    for own in filter(None, (each for main in streams for each in (main._companion, main))):
         with own.lock:
             for name in own.buffers:
                 own.release(name)

@@ -12,7 +12,7 @@ from pycudnn.array import DeviceArray
 from pycudnn.errors import CudaError
 from pycudnn.runtime.driver import cu
 from pycudnn.runtime.libraries import package
-from pycudnn.runtime.memory import Memory
+from pycudnn.runtime.memory import Allocation, Memory
 from pycudnn.runtime.queue import LEGACY_STREAM, order, thread
 from pycudnn.runtime.stream import current_stream, on_device, refuse_in_capture
 
@@ -99,6 +99,15 @@ def to_dlpack(array: DeviceArray, consumer: int | None, max_version: tuple[int, 
     if array.dtype == dtypes.bfloat16:
         _label_as_bfloat16(capsule)
     return capsule
+
+
+def free_after(array: DeviceArray, consumer: int) -> None:
+    """Keep the pool from using this memory again until the consumer's stream has done its work so far."""
+    if isinstance(array._memory, Allocation):
+        home = array._memory.owner
+        if int(home.handle) != (consumer := consumer or LEGACY_STREAM):
+            with suppress(CudaError), home.device.current():
+                home.wait_for(consumer)
 
 
 def _label_as_bfloat16(capsule: Any) -> None:
