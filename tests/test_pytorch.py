@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import re
 import weakref
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import nn
 import pycudnn
 from file_specimens import SPECIMENS, one_of_each
-from helpers import branches, close, sequential
+from helpers import ROOT, branches, close, sequential
 from nn.layers.trees import leaves, map_leaves
 
 torch = pytest.importorskip("torch")
@@ -412,3 +413,11 @@ def test_mistakes_on_the_gpu(side):
     torch.cuda.synchronize()
     with pytest.raises(ValueError, match="got 7"):
         model(torch.tensor([1], device="cuda"))
+
+
+def test_the_manuals_example_runs():
+    """It is not among the blocks of test_docs.py, which run without PyTorch."""
+    torch.manual_seed(0)
+    (code,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/pytorch.md").read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    exec(code, names := {})
+    assert names["losses"][-1] < 0.8 * names["losses"][0]
