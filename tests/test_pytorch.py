@@ -146,6 +146,24 @@ def test_every_class_keeps_a_call_through_later_ones(name, prepare, rng):
         assert sum(gradient is not None for gradient in gradients(model)) == count
 
 
+@pytest.mark.parametrize("name", MODULES)
+def test_no_class_is_misled_by_an_overwritten_output(name):
+    """The first layer gives it an input that is not PyTorch's, so that a view of that is not copied."""
+    (input,) = SPECIMENS[name].arguments()
+    first = nn.MulConstant(1.0) if isinstance(input, np.ndarray) else nn.Identity()
+    model = TorchModule(sequential(first, SPECIMENS[name].make()).double())
+    input = map_leaves(lambda array: torch.tensor(array, dtype=torch.float64, requires_grad=True), input)
+    outputs, sources = leaves(model(input)), [*leaves(input), *model.parameters()]
+    loss = sum(output.clone().square().sum() for output in outputs)
+    want = torch.autograd.grad(loss, sources, retain_graph=True)
+    for output in outputs:
+        output.detach().fill_(-7)
+    try:
+        same(torch.autograd.grad(loss, sources), want)
+    except RuntimeError as error:
+        assert "inplace operation" in str(error)
+
+
 @both_ways
 def test_an_optimiser_trains_it_as_it_does_pytorchs_layers(prepare, where):
     models, batches = twins(where, prepare), [randn(where, 4, 3, 6, 6) for _ in range(3)]

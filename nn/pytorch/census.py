@@ -5,7 +5,12 @@ from typing import Any
 from nn.arrays import ARRAY_TYPES, Array
 from nn.compiler.compiled import Compiled
 from nn.component import Component
+from nn.containers.parallel import MapTable
 from nn.module import Module
+
+
+def is_users(component: Component) -> bool:
+    return not type(component).__module__.startswith("nn.")
 
 
 class Census:
@@ -17,10 +22,16 @@ class Census:
         self.parameters: dict[str, Array] = {}
         #: Running statistics, and the other stored arrays that are not trained.
         self.buffers: dict[str, Array] = {}
-        self._trained, self._seen = set(map(id, parameters)), set(map(id, gradients))
+        self._wanted, self._seen = set(map(id, parameters)), set(map(id, gradients))
+        #: The `id` of each parameter and gradient.
+        self.trained = self._wanted | self._seen
         self._visit(module, "")
-        if len(self.parameters) < len(self._trained):
+        if len(self.parameters) < len(self._wanted):
             raise module._error("TorchModule needs parameters() to return attributes, not views or copies of them")
+
+    def may_change(self) -> bool:
+        """Whether a forward pass might add modules or arrays."""
+        return any(isinstance(component, MapTable) or is_users(component) for component in self.components)
 
     def _visit(self, value: Any, path: str) -> None:
         if not isinstance(value, _HOLDERS) or id(value) in self._seen:
@@ -28,7 +39,7 @@ class Census:
         self._seen.add(id(value))
         if isinstance(value, Component):
             self._enter(value, path)
-        elif id(value) in self._trained:
+        elif id(value) in self._wanted:
             self.parameters[path[:-1]] = value
         elif not isinstance(value, ARRAY_TYPES):
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -39,7 +50,7 @@ class Census:
         for name, slot in component._slots.items():
             if id(slot.value) not in self._seen:
                 self._seen.add(id(slot.value))
-                (self.parameters if id(slot.value) in self._trained else self.buffers)[path + name] = slot.value
+                (self.parameters if id(slot.value) in self._wanted else self.buffers)[path + name] = slot.value
         for position, child in enumerate(getattr(component, "modules", ())):
             self._visit(child, path if isinstance(component, Compiled) else f"{path}{position}.")
         for name, value in component._fields().items():

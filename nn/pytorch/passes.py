@@ -74,9 +74,9 @@ class Call:
         parameters = list(census.parameters.values())
         try:
             output = self.module.forward(filled(self.input_form, inputs))
-            census = Census(self.module)  # a MapTable may have grown
+            census = Census(self.module) if census.may_change() else census
             if differentiable:
-                self.record, self._inputs, self._parameters = Record(census, self.module), inputs, parameters
+                self.record, self._inputs, self._parameters = Record(census), inputs, parameters
             taken = own_memory(census)
         finally:
             forget_pass(census.components)

@@ -9,7 +9,7 @@ from nn.compiler.compiled import Compiled
 from nn.compiler.stage import Storage
 from nn.component import EMPTY, Component
 from nn.moving import contents
-from nn.pytorch.census import Census
+from nn.pytorch.census import Census, is_users
 
 #: Buffers that a recurrent layer's next call may go on from. No backward pass reads them.
 _CARRIED = ("hiddenOutput", "cellOutput")
@@ -40,24 +40,19 @@ def own_memory(census: Census) -> set[int]:
     arrays = [*census.parameters.values(), *census.buffers.values()]
     for component in census.components:
         arrays += (component._buffers[name] for name in _CARRIED if name in component._buffers)
-        if _is_users(component):
+        if is_users(component):
             arrays += contents(component._fields())
     return {id(owner(array)) for array in arrays if isinstance(array, ARRAY_TYPES)}
-
-
-def _is_users(component: Component) -> bool:
-    return not type(component).__module__.startswith("nn.")
 
 
 class Record:
     """The modules' attributes as a forward pass has left them."""
 
-    def __init__(self, census: Census, module: Component) -> None:
+    def __init__(self, census: Census) -> None:
         self._slots = {slot: slot.value for component in census.components for slot in component._slots.values()}
         self._statistics = [slot.value for c in census.components for n, slot in c._slots.items() if "running" in n]
         self._old_statistics: list[Array] | None = None
-        lasting = set(map(id, contents(module.parameters() or ())))  # type: ignore[attr-defined]
-        self._attributes = {component: _attributes(component, lasting) for component in census.components}
+        self._attributes = {component: _attributes(component, census.trained) for component in census.components}
         #: The blocks in which compiled nets keep values for the backward pass.
         self._blocks: list[tuple[Storage, Array]] = []
         self._take_blocks()
@@ -80,7 +75,10 @@ class Record:
 
     def own_memory(self) -> set[int]:
         """The `id` of each array that another backward pass may need."""
-        return {id(owner(item)) for item in contents([*self._attributes.values()]) if isinstance(item, ARRAY_TYPES)}
+        arrays = [*self._slots.values()]
+        for component, attributes in self._attributes.items():
+            arrays += contents(attributes) if is_users(component) else attributes.get("_buffers", {}).values()
+        return {id(owner(array)) for array in arrays if isinstance(array, ARRAY_TYPES)}
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -112,6 +110,6 @@ def _attributes(component: Component, lasting: set[int]) -> dict[str, Any]:
     def kept(array: Array) -> Array:
         return array.copy() if id(array) not in lasting and is_writable(array) else array
 
-    fields = component._fields() if _is_users(component) else {}
+    fields = component._fields() if is_users(component) else {}
     holders = (name for name, value in fields.items() if any(isinstance(a, ARRAY_TYPES) for a in contents(value)))
     return vars(component) | {name: map_arrays(kept, fields[name]) for name in holders}
