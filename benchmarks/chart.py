@@ -32,7 +32,8 @@ def chart(report: dict[str, Any]) -> str:
         shapes.append(_text(_LEFT - 10, y + 20, title, 'text-anchor="end"'))
         for top, time, colour, remark in (y, ours, _OURS, f", {peer / ours:.2f}x"), (y + 17, peer, _PEER, ""):
             width = _BAR * time / max(ours, peer)
-            shapes += [_bar(_LEFT, top, width, colour), _text(_LEFT + width + 6, top + 12, f"{time / 1e3:.3g} ms{remark}")]
+            shapes.append(_bar(_LEFT, top, width, colour))
+            shapes.append(_text(_LEFT + width + 6, top + 12, f"{time / 1e3:.3g} ms{remark}"))
     size = f'width="{_LEFT + _BAR + 105}" height="{_TOP + len(cases) * _ROW}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])

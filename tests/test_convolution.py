@@ -9,6 +9,7 @@ import pytest
 import nn
 import pycudnn
 from helpers import close, normal, passes, small_net
+from pycudnn.ops import convolution
 
 BOTH = pytest.mark.parametrize("kind", [nn.SpatialConvolution, nn.SpatialFullConvolution])
 
@@ -192,3 +193,17 @@ class TestAlgorithms:
         want = [work(batch) for batch in batches]
         with ThreadPoolExecutor(8) as pool:
             close(list(pool.map(work_on_a_stream if own_streams else work, batches)), want, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [nn.VolumetricDilatedConvolution, nn.VolumetricFullConvolution])
+def test_a_volumes_filter_gradient_over_unrolled_windows(gpu, rng, monkeypatch, cache, kind):
+    """The estimate is made to win, so that the size can be small."""
+    monkeypatch.setattr(convolution, "unrolled_us", lambda *arguments: 0.0)
+    layer = kind(
+        5, 6, 3, 2, 3, 2, 1, 2, 1, 0, 2, *((1, 2, 1) if kind is nn.VolumetricDilatedConvolution else (1, 0, 1))
+    )
+    x = normal(rng, 2, 5, 6, 7, 8)
+    dy = normal(rng, *layer.forward(x).shape)
+    close(passes(layer.clone().cuda(), gpu.put(x), gpu.put(dy), 0.5), passes(layer, x, dy, 0.5), 1e-5)
+    assert [entry.hits for entry in cache.entries(operation="backward_filter")] == [0]

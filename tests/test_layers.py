@@ -256,3 +256,12 @@ def test_a_batch_of_one_warns_unless_there_are_no_running_statistics(device, rng
         close(layer.forward(x), x, 1e-4)
     layer.running_mean = layer.running_var = None
     close(layer.forward(x).mean((0, 2, 3)), np.zeros(2), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_dropout_to_the_last_element(device, rng, inplace, dtype):
+    layer, x = device.move(nn.Dropout(0.5, False, inplace), dtype), rng.uniform(1, 2, (3, 5, 7, 3)).astype(dtype)
+    y = nn.numpy(layer.forward(given := device.put(x)))
+    close(y, x * nn.numpy(layer.backward(given, np.ones_like(given))))
+    assert 0.4 < (y == 0).mean() < 0.6

@@ -75,7 +75,8 @@ def kernels_for(dtype):
         WINDOW,
     )
     call.run(ops.nll_backward, scores, call.array("int64", 4), None, -100, True, "")
-    call.run(random._draw, x, "NORMAL", 0.0, 1.0)
+    call.run(random._draw, x, None, None, "NORMAL", 0.0, 1.0)
+    call.run(random._draw, call.array("bool", *x.shape), dx, x, "BERNOULLI", 0.5, 2.0)
     call.run(ops.adam_step, x, steps, *[call.array(wide, *x.shape)] * 2, dx, scalar)
     columns, flow, weight = (
         call.array(dtype, 2, 16, 3, 3, 4, 4),

@@ -48,10 +48,12 @@ class Dropout(InPlace):
     def _mask_shape(self, input: Array) -> Shape:
         return input.shape
 
+    def _factor(self) -> float:
+        return 1.0 if self.v1 else 1 / (1 - self.p)
+
     def _apply(self, out: Array, x: Array) -> Array:
         if self._drops():
-            factor = 1.0 if self.v1 else 1 / (1 - self.p)
-            operators(x).pointwise(out, _masked, x, self._saved("mask", self._mask_shape(x)), factor)
+            operators(x).pointwise(out, _masked, x, self._saved("mask", self._mask_shape(x)), self._factor())
         elif self.v1 or out is not x:
             operators(x).pointwise(out, np.multiply, x, 1 - self.p if self.v1 else 1.0)
         return out
@@ -59,10 +61,14 @@ class Dropout(InPlace):
     def updateOutput(self, input: Array) -> Array:
         self._accept(input)
         shape = self._mask_shape(input)
-        if self._drops():
-            operators(input).draw(self._buffer("mask", shape, dtypes.bool_), "BERNOULLI", 1 - self.p)
-        self.output = self._apply(self._output_for(input, input.dtype), input)
-        return self.output
+        mask = self._buffer("mask", shape, dtypes.bool_) if self._drops() else None
+        self.output, ops = self._output_for(input, input.dtype), operators(input)
+        if mask is not None and shape == input.shape:
+            ops.drop(mask, self.output, input, 1 - self.p, self._factor())
+            return self.output
+        if mask is not None:
+            ops.draw(mask, "BERNOULLI", 1 - self.p)
+        return self._apply(self.output, input)
 
     def updateGradInput(self, input: Array, gradOutput: Array) -> Array:
         if self.gradInput is None:

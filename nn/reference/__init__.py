@@ -1,10 +1,8 @@
 """The operators of `pycudnn.ops` in NumPy, with the same signatures: the CPU path, and the tests' oracle."""
 
 # ruff: noqa: F401
-from nn.reference._arrays import *  # noqa: F403
-from nn.reference._sequence import *  # noqa: F403
 from nn.reference.channels import batch_norm_backward, batch_norm_forward, batch_norm_statistics, bias_backward
-from nn.reference.classes import nll_backward, nll_forward
+from nn.reference.classes import cross_entropy_backward, cross_entropy_forward, nll_backward, nll_forward
 from nn.reference.columns import col2im, im2col
 from nn.reference.connections import add_picked_rows
 from nn.reference.convolution import (
@@ -13,12 +11,13 @@ from nn.reference.convolution import (
     convolution_forward,
     convolution_plan,
 )
-from nn.reference.elementwise import pointwise, total
+from nn.reference.elementwise import extreme, matrix_product, pointwise, scatter, sum_into, total
 from nn.reference.gabor import gabor_backward, gabor_forward
 from nn.reference.instances import instance_norm_backward, instance_norm_forward
 from nn.reference.local import blur, lrn_backward, lrn_forward
+from nn.reference.lookup import lookup_backward, lookup_forward, lookup_renorm
 from nn.reference.matmul import linear_backward_data, linear_backward_weight, linear_forward
-from nn.reference.optimizers import adam_step, live_settings, sgd_step
+from nn.reference.optimizers import adam_step, adaptive_step, live_settings, sgd_step
 from nn.reference.pooling import (
     average_pool_backward,
     average_pool_forward,
@@ -29,8 +28,9 @@ from nn.reference.pooling import (
     take_winners,
 )
 from nn.reference.projection import projection_backward, projection_forward
-from nn.reference.random import draw, seed
+from nn.reference.random import draw, drop, seed
 from nn.reference.regions import region_pool_backward, region_pool_forward
 from nn.reference.resampling import resample_backward, resample_forward
+from nn.reference.rnn import rnn_backward_data, rnn_backward_weight, rnn_forward, rnn_reserve
 from nn.reference.softmax import softmax_backward, softmax_forward
 from nn.reference.warp import warp_backward, warp_forward

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nn.reference.elementwise import quiet, wide
 from pycudnn.ops.random import Distribution
 
 _generator = np.random.default_rng()
@@ -19,3 +20,9 @@ def draw(out: np.ndarray, distribution: Distribution, a: float, b: float = 0.0) 
         out[...] = a + (b - a) * _generator.random(out.shape)
     else:
         out[...] = _generator.random(out.shape) < a
+
+
+@quiet
+def drop(mask: np.ndarray, y: np.ndarray, x: np.ndarray, keep: float, factor: float) -> None:
+    draw(mask, "BERNOULLI", keep)
+    y[...] = np.where(mask, wide(x) * factor, 0)

@@ -23,6 +23,7 @@ from pycudnn.ops.elementwise import add_copy, add_pointwise
 from pycudnn.ops.formula import add_scaled
 from pycudnn.ops.source import index_type, kernel
 from pycudnn.ops.staging import is_packed, readable, writable
+from pycudnn.ops.unrolled import add_filter_gradient, unrolled_us
 from pycudnn.ops.walk import float_arithmetic
 from pycudnn.runtime.stream import current_stream
 from pycudnn.tuning.engines import MOST_PLANS
@@ -116,6 +117,11 @@ def convolution_backward_filter(
     The addition is a pass of its own: cuDNN fixes alpha in the plan, and cannot add 16-bit results to float32.
     """
     for x_part, dy_part in _parts(x, dw, dy, window, dtype):
+        problem = problem_of("backward_filter", x_part.shape, dw.shape, dy_part.shape, window, dtype)
+        estimate = unrolled_us(problem, policy.limit())
+        if estimate < math.inf and estimate < (ranking_for(problem, policy).time_us or 0):
+            add_filter_gradient(call, dw, x_part, dy_part, scale, problem)
+            continue
         fresh = _convolve(call, None, "backward_filter", (x_part, dw, dy_part), window, dtype, policy)
         add_pointwise(call, dw, add_scaled, float_arithmetic(dw), [dw, fresh, float(scale)])
 

@@ -20,7 +20,7 @@ _product = lru_cache(maxsize=1024)(Product)
 @operator(outputs=1)
 def matmul(call: Call, out: DeviceArray, a: DeviceArray, b: DeviceArray) -> None:
     """out = a @ b, for matrices or equal batches of them."""
-    _add_product(call, out, a, b, out.dtype)
+    add_product(call, out, a, b, out.dtype)
 
 
 @operator(outputs=1)
@@ -28,7 +28,7 @@ def linear_forward(
     call: Call, y: DeviceArray, x: DeviceArray, w: DeviceArray, bias: DeviceArray | None, dtype: DType
 ) -> None:
     """y = x @ w.T + bias, with x and w brought to `dtype`."""
-    _add_product(call, y, x, _transposed(w), dtype)
+    add_product(call, y, x, transposed(w), dtype)
     if bias is not None:
         call.afterwards.append(lambda: add_bias(call, y, bias))
 
@@ -36,7 +36,7 @@ def linear_forward(
 @operator(outputs=1)
 def linear_backward_data(call: Call, dx: DeviceArray, dy: DeviceArray, w: DeviceArray, dtype: DType) -> None:
     """dx = dy @ w."""
-    _add_product(call, dx, dy, w, dtype)
+    add_product(call, dx, dy, w, dtype)
 
 
 @operator(outputs=1)
@@ -44,17 +44,22 @@ def linear_backward_weight(
     call: Call, dw: DeviceArray, x: DeviceArray, dy: DeviceArray, scale: float, dtype: DType
 ) -> None:
     """dw += scale * dy.T @ x."""
-    _add_product(call, dw, _transposed(dy), x, dtype, scale, 1.0)
+    add_product(call, dw, transposed(dy), x, dtype, scale, 1.0)
 
 
-def _transposed(array: DeviceArray) -> DeviceArray:
+def as_matrix(packed: DeviceArray, columns: int) -> DeviceArray:
+    """A packed array's memory, cut into rows."""
+    return packed._view((packed.size // columns, columns), (columns, 1))
+
+
+def transposed(array: DeviceArray) -> DeviceArray:
     def swap(items: tuple[int, ...]) -> tuple[int, ...]:
         return (*items[:-2], items[-1], items[-2])
 
     return array._view(swap(array.shape), swap(array._steps))
 
 
-def _add_product(
+def add_product(
     call: Call, out: DeviceArray, a: DeviceArray, b: DeviceArray, dtype: DType, alpha: float = 1, beta: float = 0
 ) -> None:
     if a.ndim not in (2, 3) or (*a.shape[:-2], a.shape[-1]) != b.shape[:-1]:
@@ -74,11 +79,11 @@ def _operand(call: Call, array: DeviceArray, dtype: DType) -> tuple[int, Matrix]
     if array.ndim == 3 and array._steps[0] == 0:
         address, matrix = _operand(call, array._view(array.shape[1:], array._steps[1:]), dtype)
         return address, matrix._replace(batch=array.shape[0], batch_step=0)
-    transposed = not is_packed(array, array.dtype) and array._steps[-2] == 1
-    stored = readable(call, _transposed(array) if transposed else array, dtype)
-    return stored._address, _matrix(stored, transposed)
+    turned = not is_packed(array, array.dtype) and array._steps[-2] == 1
+    stored = readable(call, transposed(array) if turned else array, dtype)
+    return stored._address, _matrix(stored, turned)
 
 
-def _matrix(packed: DeviceArray, transposed: bool) -> Matrix:
+def _matrix(packed: DeviceArray, turned: bool) -> Matrix:
     *batch, rows, columns = packed.shape
-    return Matrix(packed.dtype, columns, rows, columns, batch[0] if batch else 1, rows * columns, transposed)
+    return Matrix(packed.dtype, columns, rows, columns, batch[0] if batch else 1, rows * columns, turned)

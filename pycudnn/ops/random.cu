@@ -23,10 +23,14 @@ INLINE void philox(u32 (&word)[4], u64 seed) {
 INLINE A unit(u32 word) { return sizeof(A) == 8 ? A(word * 0x1p-32) : A((word >> 8) * 0x1p-24f); }
 
 // UNIFORM is on [a, b); NORMAL has mean a and deviation b; BERNOULLI is 1 with probability a.
-KERNEL(256) draw(i64 count, T* out, State* state, u32* ticket, i64 stream, double a, double b) {
+// If it DROPS, y is also given b x where that is 1, and 0 elsewhere. Those two are of type DATA.
+KERNEL(256) draw(i64 count, T* out, State* state, u32* ticket, i64 stream, double a, double b, DATA* y, const DATA* x) {
     wait_for_inputs();
     State now = *state;
     for (i64 four = i64(blockIdx.x) * 256 + threadIdx.x; four * 4 < count; four += gridDim.x * 256) {
+        bool whole = four * 4 + 4 <= count;
+        Pack<DATA, 4> data = {};
+        if (DROPS && whole) data = fetch<4>(x + four * 4);
         u32 word[4] = {u32(four), u32(four >> 32) | u32(stream) << 8, u32(now.draws), u32(now.draws >> 32)};
         philox(word, now.seed);
         A values[4];
@@ -38,7 +42,17 @@ KERNEL(256) draw(i64 count, T* out, State* state, u32* ticket, i64 stream, doubl
                 values[i] = A(a) + A(b) * radius * (i % 2 ? sinpi(turns) : cospi(turns));
             }
         }
-        if (four * 4 + 4 <= count) store(out + four * 4, values);
+        if (DROPS) {
+            typedef decltype(data.at[0] * 1.f) Wide;
+            Wide kept[4];
+            UNROLLED (int i = 0; i < 4; ++i) {
+                bool last = !whole && four * 4 + i < count;
+                kept[i] = values[i] ? Wide(last ? x[four * 4 + i] : data.at[i]) * Wide(b) : 0;
+                if (last) y[four * 4 + i] = DATA(kept[i]);
+            }
+            if (whole) store(y + four * 4, kept);
+        }
+        if (whole) store(out + four * 4, values);
         else UNROLLED (int i = 0; i < 4; ++i) if (four * 4 + i < count) out[four * 4 + i] = T(values[i]);
     }
     if (is_last(ticket, gridDim.x) && threadIdx.x == 0) state->draws = now.draws + 1;

@@ -8,7 +8,7 @@ from typing import Literal
 from pycudnn.array import DeviceArray
 from pycudnn.ops.call import Call, ceil_div, operator
 from pycudnn.ops.source import kernel
-from pycudnn.ops.staging import writable
+from pycudnn.ops.staging import readable, writable
 from pycudnn.ops.walk import float_arithmetic
 from pycudnn.runtime.queue import thread
 from pycudnn.runtime.stream import Stream, current_stream, refuse_in_capture
@@ -36,17 +36,38 @@ def _follow_seed(stream: Stream) -> None:
 
 def draw(out: DeviceArray, distribution: Distribution, a: float, b: float = 0.0) -> None:
     """UNIFORM is on [a, b); NORMAL has mean a and deviation b; BERNOULLI is 1 with probability a."""
+    _take_up_seed()
+    _draw(out, None, None, distribution, float(a), float(b))
+
+
+def drop(mask: DeviceArray, y: DeviceArray, x: DeviceArray, keep: float, factor: float) -> None:
+    """Draw a mask of x's shape that is true with probability `keep`. y = factor x there, and 0 elsewhere."""
+    _take_up_seed()
+    _draw(mask, y, x, "BERNOULLI", float(keep), float(factor))
+
+
+def _take_up_seed() -> None:
     stream = current_stream()
     _follow_seed(stream)
     if thread.recording is not None:
         thread.recording.refreshers.append(partial(_follow_seed, stream))
-    _draw(out, distribution, float(a), float(b))
 
 
-@operator(outputs=1)
-def _draw(call: Call, out: DeviceArray, distribution: Distribution, a: float, b: float) -> None:
-    out, stream = writable(call, out), call.stream
-    source = kernel("random.cu", "draw", T=out.dtype, A=float_arithmetic(out), DISTRIBUTION=distribution)
+@operator(outputs=2)
+def _draw(
+    call: Call,
+    out: DeviceArray,
+    y: DeviceArray | None,
+    x: DeviceArray | None,
+    distribution: Distribution,
+    a: float,
+    b: float,
+) -> None:
+    out, stream, in_place = writable(call, out), call.stream, x is not None and y is not None and x._key == y._key
+    y = writable(call, y, keep=in_place)
+    x = y if in_place else readable(call, x)
+    macros = {"T": out.dtype, "A": float_arithmetic(out), "DATA": out.dtype if y is None else y.dtype}
+    source = kernel("random.cu", "draw", **macros, DISTRIBUTION=distribution, DROPS=y is not None)
     blocks = min(ceil_div(out.size, 4 * 256), 8 * call.multiprocessors)
     sequence = stream.number * 64 + stream.device.index
-    call.launch(source, blocks, 256, out.size, out, stream.random_state.address, call.tickets, sequence, a, b)
+    call.launch(source, blocks, 256, out.size, out, stream.random_state.address, call.tickets, sequence, a, b, y, x)

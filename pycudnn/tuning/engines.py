@@ -45,7 +45,7 @@ def candidates(key: Key, device: int | str) -> Iterator[Candidate]:
     for last_resort in (False, True):
         found = False
         for engine in _engines(key, device):
-            if _is_last_resort(engine) == last_resort:
+            if _is_last_resort(engine, problem) == last_resort:
                 try:
                     plan = operation_graph(problem, device).plan(engine.index, engine.knobs)
                 except CudnnError:
@@ -71,9 +71,9 @@ def _engines(key: Key, device: int | str) -> Iterator[Engine]:
             raise CudnnError(f"{key.problem}: {error}") from None
 
 
-def _is_last_resort(engine: Engine) -> bool:
-    """Engines that take seconds to build, or that add up partial sums in 16 bits."""
-    return engine.compiled_at_run_time or "REDUCED_PRECISION_REDUCTION" in engine.notes
+def _is_last_resort(engine: Engine, problem: Problem) -> bool:
+    """Engines that add up partial sums in 16 bits, or take seconds to build. Groups have few other quick ones."""
+    return (engine.compiled_at_run_time and problem.groups == 1) or "REDUCED_PRECISION_REDUCTION" in engine.notes
 
 
 def confirmed_plan(key: Key, device: int | str, candidate: Candidate) -> Plan:

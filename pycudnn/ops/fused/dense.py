@@ -6,13 +6,12 @@ from pycudnn.array import DeviceArray
 from pycudnn.dtypes import DType
 from pycudnn.ops.call import Call, operator
 from pycudnn.ops.channels import add_bias
-from pycudnn.ops.matmul import _add_product, _transposed
+from pycudnn.ops.matmul import add_product, as_matrix, transposed
 from pycudnn.ops.staging import readable, writable
 
 
 def _matrix(packed: DeviceArray) -> DeviceArray:
-    columns = packed.size // packed.shape[0]
-    return packed._view((packed.shape[0], columns), (columns, 1))
+    return as_matrix(packed, packed.size // packed.shape[0])
 
 
 @operator(outputs=1)
@@ -20,7 +19,7 @@ def dense_forward(
     call: Call, y: DeviceArray, x: DeviceArray, w: DeviceArray, bias: DeviceArray | None, _: Any, dtype: DType, __: Any
 ) -> None:
     y, x, w = writable(call, y, dtype), readable(call, x, dtype), readable(call, w, dtype)
-    _add_product(call, _matrix(y), _matrix(x), _transposed(_matrix(w)), dtype)
+    add_product(call, _matrix(y), _matrix(x), transposed(_matrix(w)), dtype)
     if bias is not None:
         add_bias(call, y, bias)
 
@@ -37,7 +36,7 @@ def dense_backward_data(
     __: Any,
 ) -> None:
     dx, dy, w = writable(call, dx, dtype), readable(call, dy, dtype), readable(call, w, dtype)
-    _add_product(call, _matrix(dx), _matrix(dy), _matrix(w), dtype)
+    add_product(call, _matrix(dx), _matrix(dy), _matrix(w), dtype)
     if bias is not None:
         add_bias(call, dx, bias)
 
@@ -47,4 +46,4 @@ def dense_backward_filter(
     call: Call, dw: DeviceArray, x: DeviceArray, dy: DeviceArray, scale: float, _: Any, dtype: DType, __: Any
 ) -> None:
     dw, x, dy = writable(call, dw, keep=True), readable(call, x, dtype), readable(call, dy, dtype)
-    _add_product(call, _matrix(dw), _transposed(_matrix(dy)), _matrix(x), dtype, scale, 1.0)
+    add_product(call, _matrix(dw), transposed(_matrix(dy)), _matrix(x), dtype, scale, 1.0)
