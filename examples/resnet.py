@@ -1,4 +1,7 @@
-"""Train a ResNet on Fashion-MNIST, or classify a photograph with a pretrained one."""
+"""Train a ResNet on Fashion-MNIST, or classify a photograph with a pretrained one.
+
+Under mpirun or srun, the processes share each training batch.
+"""
 
 import argparse
 import itertools
@@ -15,6 +18,7 @@ import nn
 import pycudnn
 from command import launch, new_parser, positive, printable
 from image_data import load_labelled, read_picture
+from nn import distributed
 from resnet_model import pretrained, resnet
 
 CLASSES, SHIFT = 10, 2
@@ -40,11 +44,12 @@ def normalised(pixels: Any) -> Any:
 
 
 def train(options: argparse.Namespace, gpu: bool) -> None:
-    start = time.monotonic()
+    start, (rank, _) = time.monotonic(), distributed.init()
     training, (images, labels) = load_labelled(options.data, CLASSES)
     epochs, size = options.epochs or (20 if gpu else 2), min(256 if gpu else 32, len(training[0]))
     steps = epochs * (len(training[0]) // size)
-    print(f"Data: {len(training[0])} images to train on for {epochs} epochs, {len(images)} to test")
+    if rank == 0:
+        print(f"Data: {len(training[0])} images to train on for {epochs} epochs, {len(images)} to test")
     nn.manualSeed(0)
     net = resnet((2, 2, 2) if gpu else (1, 1, 1), False, CLASSES, width=64 if gpu else 8, channels=1, size=28)
     model, criterion = nn.compile(net), nn.CrossEntropyCriterion()
@@ -53,6 +58,7 @@ def train(options: argparse.Namespace, gpu: bool) -> None:
         criterion.cuda()
     model.gradInput = None
     parameters, gradients = model.getParameters()
+    distributed.broadcast(model)
     config: dict[str, Any] = {"momentum": 0.9, "dampening": 0, "nesterov": True, "weightDecay": 5e-4}
     backward: Any = type(criterion).backward
     if gpu and options.precision == "float16":
@@ -66,15 +72,18 @@ def train(options: argparse.Namespace, gpu: bool) -> None:
         def feval(_: Any) -> tuple[Any, Any]:
             model.zeroGradParameters()
             loss = criterion.forward(model.forward(x), targets)
-            model.backward(x, backward(criterion, model.output, targets))
+            distributed.backward(model, x, backward(criterion, model.output, targets))
             return loss, gradients
 
         nn.optim.sgd(feval, parameters, config)
 
     feed: Any = pycudnn.prefetch if gpu else iter
-    for number, batch in enumerate(track(feed(itertools.islice(batches(*training, size), steps)), "Training", steps)):
+    shards = map(distributed.shard, itertools.islice(batches(*training, size), steps))
+    for number, batch in enumerate(track(feed(shards), "Training", steps, disable=rank > 0)):
         config["learningRate"] = float(np.interp(number + 1, [0, steps / 5, steps + 1], [0, 0.15, 0]))
         step(*batch)
+    if rank > 0:
+        return
     model.evaluate()
     tests = feed(images[first : first + 1000] for first in range(0, len(images), 1000))
     guesses = np.concatenate(nn.numpy([model.forward(normalised(pixels)).argmax(1) for pixels in tests]))
@@ -105,6 +114,7 @@ def classify(options: argparse.Namespace, gpu: bool) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    distributed.init()  # it chooses the GPU, so it comes before the first use of one
     parser = new_parser(__doc__, draws=False)
     parser.add_argument("--data", type=Path, help="a folder with Fashion-MNIST's four IDX files (default: a sample)")
     parser.add_argument("--epochs", type=positive, help="default: 20 on a GPU, 2 on the CPU")

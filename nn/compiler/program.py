@@ -17,6 +17,18 @@ from pycudnn.runtime.side import Side
 Clock = Callable[[str], None]
 
 
+class Follower:
+    """A clock that only wants to know how far a pass has come, so the second stream stays in use."""
+
+    def __call__(self, label: str) -> None:
+        """A module that runs as it is has finished."""
+        raise NotImplementedError
+
+    def follow(self, program: "Program") -> Callable[[Side | None], None] | None:
+        """What to call after each of the program's steps, with the jobs that may still be under way."""
+        raise NotImplementedError
+
+
 class Program:
     """Each buffer is one of the `late` ones, whose arrays come with each run, or is `lasting`, or is transient."""
 
@@ -30,7 +42,9 @@ class Program:
     def run(self, lasting: Array, transient: Array, late: dict[Any, Any], clock: Clock | None = None) -> None:
         if self._blocks[0] is not lasting or self._blocks[1] is not transient:
             self._bind(lasting, transient)
-        side = None
+        side = sent = None
+        if isinstance(clock, Follower):
+            clock, sent = None, clock.follow(self)
         try:
             for aside, calls in self._jobs:
                 if aside := aside and clock is None and self._target.device is not None:
@@ -45,6 +59,8 @@ class Program:
                         function(*operands)
                         if clock is not None:
                             clock(label)
+                        elif sent is not None:
+                            sent(side)
         finally:
             if side is not None:
                 side.join()

@@ -56,7 +56,8 @@ class Graph(Recording):
     def __init__(self) -> None:
         super().__init__()
         self._stream = current_stream()
-        self._queue, self._side_queue = (Queue(self._stream.device, "capture") for _ in range(2))
+        #: What each stream's launches are captured on.
+        self._queues: dict[Stream, Queue] = {}
         self._held: dict[int, object] = {}
 
     def enlist(self, stream: Stream, steps: list[Step], used: Iterable[Memory]) -> Any:
@@ -64,11 +65,13 @@ class Graph(Recording):
         return self.handle(stream)
 
     def handle(self, stream: Stream) -> Any:
-        return (self._queue if stream is self._stream else self._side_queue).handle
+        if stream not in self._queues:
+            self._queues[stream] = Queue(self._stream.device, "capture")
+        return self._queues[stream].handle
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        handle = self._queue.handle
+        handle = self.handle(self._stream)
         cu.cuStreamBeginCapture(handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             with super().active():

@@ -14,24 +14,28 @@ def _handle(stream: Stream) -> Any:
 
 
 class Side:
-    """Jobs on the current stream's companion. What a job touches must be left alone until it is joined."""
+    """Jobs on another stream, by default the companion. What a job touches must be left alone until it is joined."""
 
-    def __init__(self) -> None:
+    def __init__(self, stream: Stream | None = None) -> None:
         self._main = current_stream()
-        self._side = self._main.companion()
+        self._side = stream or self._main.companion()
         self._ends: list[Any] = []
 
     @contextmanager
     def job(self) -> Iterator[None]:
         """Operators in the block start after the work so far, and later work does not wait for them."""
         order(_handle(self._main), _handle(self._side))
-        thread.stream = self._side
+        outer, thread.stream = thread.stream, self._side
         try:
             yield
         finally:
-            thread.stream = self._main
+            thread.stream = outer
             self._ends.append(cu.cuEventCreate(EVENT_WITHOUT_TIMING))
             cu.cuEventRecord(self._ends[-1], _handle(self._side))
+
+    def follow(self, other: "Side") -> None:
+        """Make later jobs wait for the other's so far too. It must have started one."""
+        order(_handle(other._side), _handle(self._side))
 
     def join(self, leaving: int = 0) -> None:
         """Make later work wait for all but this many of the latest jobs."""
@@ -39,5 +43,5 @@ class Side:
             end = self._ends.pop(0)
             cu.cuStreamWaitEvent(_handle(self._main), end, 0)
             cu.cuEventDestroy(end)
-        if not leaving and thread.recording is not None:  # the graph will use what the companion has allocated
+        if not leaving and thread.recording is not None:  # the graph will use what the second stream has allocated
             self._main.queue.wait_for(self._side.queue.handle)

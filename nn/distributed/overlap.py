@@ -1,0 +1,129 @@
+"""A backward pass that averages the flat gradient while it is still being computed.
+
+The pass fills the vector roughly from its end to its start. A module's *reach* is the end of the last gradient that
+it can write, and whatever lies beyond the reach of all the modules still to run is final. Buckets go from the end to
+the start, so every rank sends the same ones in the same order, even if their passes take different ways.
+"""
+
+import weakref
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+from nn.arrays import ARRAY_TYPES, Array, Tree, address, device_of, steps_of
+from nn.compiler.compiled import Compiled
+from nn.compiler.lowering import PASSES
+from nn.compiler.program import Follower, Program
+from nn.compiler.stage import Fused, Opaque
+from nn.containers.container import Composite
+from nn.distributed.channels import Channel
+from nn.module import Module
+from nn.moving import contents, held_arrays
+from pycudnn.runtime.side import Side
+
+#: In bytes. Smaller buckets start sooner, but each pays the network's latency.
+BUCKET = 16 << 20
+
+#: For each step of a program, the reach of the steps after it. A program does not outlive the arrays that it names.
+_reaches_after: weakref.WeakKeyDictionary[Program, list[int]] = weakref.WeakKeyDictionary()
+
+
+class Overlap:
+    """One backward pass."""
+
+    def __init__(self, gradients: Array, channel: Channel, scale: float | None) -> None:
+        self._gradients, self._channel, self._scale = gradients, channel, scale
+        self._start, self._device = address(gradients), device_of(gradients)
+        #: The elements from here on have been sent.
+        self._sent = gradients.size
+        #: By `id`: the reach of each module, and of those that are still to finish.
+        self._reaches: dict[int, int] = {}
+        self._waiting: dict[int, int] = {}
+
+    def run(self, module: Any, input: Tree, gradOutput: Tree) -> Tree:
+        if _is_transparent(module):
+            self._waiting |= {id(module): 0} | {id(child): self.reach(child) for child in module.modules}
+            gradInput = module._keep(module._backward(input, gradOutput, self.run))
+            self._waiting |= dict.fromkeys(map(id, module.modules), 0)  # it may have skipped some
+        elif isinstance(module, Compiled) and not module._overrides("backward", Compiled) and module._trail:
+            clock, module._clock = module._clock, _Stages(self, module)
+            try:
+                gradInput = module.backward(input, gradOutput, self._scale)
+            finally:
+                module._clock = clock
+        else:
+            gradInput = module.backward(input, gradOutput, self._scale)
+        self.narrow(module, 0)
+        return gradInput
+
+    def narrow(self, module: Module, reach: int, beside: Side | None = None) -> None:
+        """Note how far the rest of a module's pass reaches, and send the buckets that this leaves final."""
+        self._waiting[id(module)] = reach
+        frontier, length = max(self._waiting.values()), BUCKET // self._gradients.itemsize
+        while self._sent and (start := max(self._sent - length, 0)) >= frontier:
+            self._channel.average(self._gradients[start : self._sent], beside)
+            self._sent = start
+        self._channel.advance()
+
+    def reach(self, module: Module) -> int:
+        if id(module) not in self._reaches:
+            if _is_transparent(module) or type(module) is Compiled:
+                reach = max(map(self.reach, module.modules), default=0)
+            elif _is_ours(type(module)) and not module.modules and vars(module).keys().isdisjoint(PASSES):
+                reach = self.reach_of(module.parameters()[1])
+            else:  # a user's code may write whatever it can get at
+                reach = self.reach_of([module.parameters(), *([*held_arrays(c)] for c in module._components())])
+            self._reaches[id(module)] = reach
+        return self._reaches[id(module)]
+
+    def reach_of(self, things: Any) -> int:
+        """The end of the last part of the vector that an array among these views."""
+        reach = 0
+        for item in contents(things):
+            if isinstance(item, ARRAY_TYPES) and item.size and device_of(item) == self._device:
+                first = (address(item) - self._start) // self._gradients.itemsize
+                if 0 <= first < self._gradients.size:
+                    extent = sum(max(step, 0) * (size - 1) for size, step in zip(item.shape, steps_of(item)))
+                    reach = max(reach, first + extent + 1)
+        return reach
+
+
+class _Stages(Follower):
+    """Follows the backward pass of a compiled net, whose stages run from the last to the first."""
+
+    def __init__(self, overlap: Overlap, net: Any) -> None:
+        self._overlap, self._net, self._stages = overlap, net, net._trail.stages
+        reaches = (0 if leaf.stops else overlap.reach(leaf.module) for leaf in net._trail.net.lowered.leaves)
+        #: For each position, the reach of the leaves before it.
+        self._before = [0, *accumulate(reaches, max)]
+        self._position = len(self._before)
+
+    def _arrive(self, matches: Callable[[Any], bool]) -> bool:
+        """Go on to the next stage that matches, if there is one."""
+        for position, stage, _ in reversed(self._stages):
+            if position < self._position and matches(stage):
+                self._position = position
+                return True
+        return False
+
+    def __call__(self, label: str) -> None:
+        if self._arrive(lambda stage: isinstance(stage, Opaque) and stage.lines() == [label]):
+            self._overlap.narrow(self._net, self._before[self._position])
+
+    def follow(self, program: Program) -> Callable[[Side | None], None] | None:
+        if not self._arrive(lambda s: isinstance(s, Fused) and any(program in own for own in s._backwards.values())):
+            return None  # a forward pass that is being repeated
+        if program not in _reaches_after:
+            reaches = (self._overlap.reach_of(step.operands) for step in reversed(program.steps[1:]))
+            _reaches_after[program] = [*accumulate(reaches, max, initial=0)][::-1]
+        rest, before = iter(_reaches_after[program]), self._before[self._position]
+        return lambda side: self._overlap.narrow(self._net, max(next(rest), before), side)
+
+
+def _is_ours(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith("nn.")
+
+
+def _is_transparent(module: Module) -> bool:
+    """Whether its backward pass is nothing but one of each child, at most."""
+    return isinstance(module, Composite) and not module._overrides("backward", Composite) and _is_ours(module._backward)
