@@ -36,7 +36,8 @@ class Job:
 
     def __init__(self, comm: Any) -> None:
         self.comm = comm
-        self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
+        self.rank: int = 0 if comm is None else comm.rank
+        self.size: int = 1 if comm is None else comm.size
         #: How many collective operations this rank has started.
         self.started = 0
 
