@@ -44,7 +44,7 @@ class Program:
             self._bind(lasting, transient)
         side = sent = None
         if isinstance(clock, Follower):
-            clock, sent = None, clock.follow(self)
+            sent, clock = clock.follow(self), None
         try:
             for aside, calls in self._jobs:
                 if aside := aside and clock is None and self._target.device is not None:
