@@ -1,82 +1,273 @@
 """Torch7's `nn` in Python. Modules run on NumPy arrays, or after `.cuda()` on `pycudnn.Tensor`s."""
 
-from nn import _arrays, _files, _sequence, _spatial, optim
-from nn._arrays import *  # noqa: F403
-from nn._files import *  # noqa: F403
-from nn._sequence import *  # noqa: F403
-from nn._spatial import *  # noqa: F403
+from nn import cudnn, distributed, optim, tables
+from nn import jacobian as Jacobian
 from nn.arrays import numpy
 from nn.compiler import compile
 from nn.compiler.profiling import profile
-from nn.containers.concat_table import ConcatTable
+from nn.containers.concat_table import Concat, ConcatTable, DepthConcat
 from nn.containers.container import Container
+from nn.containers.inception import Inception
+from nn.containers.parallel import MapTable, Parallel, ParallelTable
 from nn.containers.sequential import Sequential
-from nn.criteria.classification import ClassNLLCriterion, CrossEntropyCriterion
+from nn.criteria.classification import (
+    ClassNLLCriterion,
+    CrossEntropyCriterion,
+    SpatialClassNLLCriterion,
+    SpatialCrossEntropyCriterion,
+    VolumetricCrossEntropyCriterion,
+)
+from nn.criteria.combined import MultiCriterion, ParallelCriterion
+from nn.criteria.cosine import CosineEmbeddingCriterion
 from nn.criteria.criterion import Criterion
-from nn.criteria.elementwise import BCECriterion, MSECriterion
+from nn.criteria.elementwise import (
+    AbsCriterion,
+    BCECriterion,
+    DistKLDivCriterion,
+    HingeEmbeddingCriterion,
+    MarginCriterion,
+    MSECriterion,
+    SmoothL1Criterion,
+)
+from nn.flat import flatFromTorch7, flatToTorch7
+from nn.graph.gmodule import gModule
+from nn.layers import w2nn
 from nn.layers.activation import LeakyReLU, ReLU, Sigmoid, Tanh
+from nn.layers.adaptive import SpatialAdaptiveAveragePooling, SpatialAdaptiveMaxPooling, SpatialFractionalMaxPooling
+from nn.layers.broadcasting import Add, CAdd, CMul, Mul, PReLU
 from nn.layers.columns import Col2Im, Im2Col
-from nn.layers.convolution import SpatialConvolution, SpatialDilatedConvolution, SpatialFullConvolution
-from nn.layers.dropout import Dropout
+from nn.layers.connected import SpatialConvolutionMap
+from nn.layers.convolution import (
+    SpatialConvolution,
+    SpatialConvolutionMM,
+    SpatialDilatedConvolution,
+    SpatialFullConvolution,
+)
+from nn.layers.copying import Narrow, Padding, PixelShuffle, Select, ShaveImage, SpatialZeroPadding, Transpose
+from nn.layers.dropout import Dropout, SpatialDropout
 from nn.layers.gabor import GaborOrientationFilter, SpatialGaborConvolution, gaborFilterBank
+from nn.layers.joining import JoinTable, SplitTable
 from nn.layers.linear import Linear
-from nn.layers.normalization import BatchNormalization, SpatialBatchNormalization
-from nn.layers.pooling import SpatialAveragePooling, SpatialMaxPooling, SpatialMaxPoolingNHWC
-from nn.layers.shape import Identity, View
-from nn.layers.softmax import LogSoftMax
-from nn.layers.table import CAddTable
+from nn.layers.local import (
+    SpatialContrastiveNormalization,
+    SpatialCrossMapLRN,
+    SpatialDivisiveNormalization,
+    SpatialSubtractiveNormalization,
+)
+from nn.layers.lookup import LookupTable
+from nn.layers.normalization import (
+    BatchNormalization,
+    InstanceNormalization,
+    SpatialBatchNormalization,
+    VolumetricBatchNormalization,
+)
+from nn.layers.one_hot import OneHot
+from nn.layers.pointwise import Abs, AddConstant, Exp, Log, MulConstant, Power, Sqrt, Square
+from nn.layers.pooling import SpatialAveragePooling, SpatialDilatedMaxPooling, SpatialMaxPooling, SpatialMaxPoolingNHWC
+from nn.layers.products import MM, DotProduct, PairwiseDistance
+from nn.layers.rectifiers import ELU, Clamp, ClippedReLU, HardTanh, LogSigmoid, ReLU6, SoftPlus, Threshold
+from nn.layers.reduction import Max, Mean, Min, Normalize, Sum
+from nn.layers.resampling import (
+    SpatialReflectionPadding,
+    SpatialReplicationPadding,
+    SpatialUpSamplingBilinear,
+    SpatialUpSamplingNearest,
+)
+from nn.layers.routing import FlattenTable, NarrowTable, SelectTable
+from nn.layers.shape import Contiguous, Identity, Replicate, Reshape, Squeeze, Unsqueeze, View
+from nn.layers.softmax import LogSoftMax, SoftMax, SoftMin, SpatialLogSoftMax, SpatialSoftMax
+from nn.layers.subsampling import SpatialLPPooling, SpatialMaxUnpooling, SpatialSubSampling
+from nn.layers.table import CAddTable, CDivTable, CMaxTable, CMinTable, CMulTable, CSubTable
+from nn.layers.temporal import TemporalConvolution, TemporalMaxPooling
+from nn.layers.total_variation import TotalVariation
+from nn.layers.volumetric import (
+    VolumetricAveragePooling,
+    VolumetricConvolution,
+    VolumetricDilatedConvolution,
+    VolumetricFullConvolution,
+    VolumetricMaxPooling,
+)
 from nn.layers.warping import DepthFlowProjection, FilterInterpolation, FlowProjection, Interpolation
 from nn.module import Module
-from nn.random import manualSeed, normal, uniform
+from nn.random import getRNGState, manualSeed, normal, setRNGState, uniform
+from nn.recurrent.layers import BGRU, BLSTM, GRU, LSTM, RNN, RNNReLU, RNNTanh
 from nn.replay import capture
+from nn.serialization import load, save
+from nn.serialization.classes import Unknown, register
+from nn.serialization.errors import FormatError
+from nn.serialization.lua import LuaFunction, LuaKey
+from nn.serialization.tree import unknownClasses
 
 __all__ = [
+    "BGRU",
+    "BLSTM",
+    "ELU",
+    "GRU",
+    "LSTM",
+    "MM",
+    "RNN",
+    "Abs",
+    "AbsCriterion",
+    "Add",
+    "AddConstant",
     "BCECriterion",
     "BatchNormalization",
+    "CAdd",
     "CAddTable",
+    "CDivTable",
+    "CMaxTable",
+    "CMinTable",
+    "CMul",
+    "CMulTable",
+    "CSubTable",
+    "Clamp",
     "ClassNLLCriterion",
+    "ClippedReLU",
     "Col2Im",
+    "Concat",
     "ConcatTable",
     "Container",
+    "Contiguous",
+    "CosineEmbeddingCriterion",
     "Criterion",
     "CrossEntropyCriterion",
+    "DepthConcat",
     "DepthFlowProjection",
+    "DistKLDivCriterion",
+    "DotProduct",
     "Dropout",
+    "Exp",
     "FilterInterpolation",
+    "FlattenTable",
     "FlowProjection",
+    "FormatError",
     "GaborOrientationFilter",
+    "HardTanh",
+    "HingeEmbeddingCriterion",
     "Identity",
     "Im2Col",
+    "Inception",
+    "InstanceNormalization",
     "Interpolation",
+    "Jacobian",
+    "JoinTable",
     "LeakyReLU",
     "Linear",
+    "Log",
+    "LogSigmoid",
     "LogSoftMax",
+    "LookupTable",
+    "LuaFunction",
+    "LuaKey",
     "MSECriterion",
+    "MapTable",
+    "MarginCriterion",
+    "Max",
+    "Mean",
+    "Min",
     "Module",
+    "Mul",
+    "MulConstant",
+    "MultiCriterion",
+    "Narrow",
+    "NarrowTable",
+    "Normalize",
+    "OneHot",
+    "PReLU",
+    "Padding",
+    "PairwiseDistance",
+    "Parallel",
+    "ParallelCriterion",
+    "ParallelTable",
+    "PixelShuffle",
+    "Power",
+    "RNNReLU",
+    "RNNTanh",
     "ReLU",
+    "ReLU6",
+    "Replicate",
+    "Reshape",
+    "Select",
+    "SelectTable",
     "Sequential",
+    "ShaveImage",
     "Sigmoid",
+    "SmoothL1Criterion",
+    "SoftMax",
+    "SoftMin",
+    "SoftPlus",
+    "SpatialAdaptiveAveragePooling",
+    "SpatialAdaptiveMaxPooling",
     "SpatialAveragePooling",
     "SpatialBatchNormalization",
+    "SpatialClassNLLCriterion",
+    "SpatialContrastiveNormalization",
     "SpatialConvolution",
+    "SpatialConvolutionMM",
+    "SpatialConvolutionMap",
+    "SpatialCrossEntropyCriterion",
+    "SpatialCrossMapLRN",
     "SpatialDilatedConvolution",
+    "SpatialDilatedMaxPooling",
+    "SpatialDivisiveNormalization",
+    "SpatialDropout",
+    "SpatialFractionalMaxPooling",
     "SpatialFullConvolution",
     "SpatialGaborConvolution",
+    "SpatialLPPooling",
+    "SpatialLogSoftMax",
     "SpatialMaxPooling",
     "SpatialMaxPoolingNHWC",
+    "SpatialMaxUnpooling",
+    "SpatialReflectionPadding",
+    "SpatialReplicationPadding",
+    "SpatialSoftMax",
+    "SpatialSubSampling",
+    "SpatialSubtractiveNormalization",
+    "SpatialUpSamplingBilinear",
+    "SpatialUpSamplingNearest",
+    "SpatialZeroPadding",
+    "SplitTable",
+    "Sqrt",
+    "Square",
+    "Squeeze",
+    "Sum",
     "Tanh",
+    "TemporalConvolution",
+    "TemporalMaxPooling",
+    "Threshold",
+    "TotalVariation",
+    "Transpose",
+    "Unknown",
+    "Unsqueeze",
     "View",
+    "VolumetricAveragePooling",
+    "VolumetricBatchNormalization",
+    "VolumetricConvolution",
+    "VolumetricCrossEntropyCriterion",
+    "VolumetricDilatedConvolution",
+    "VolumetricFullConvolution",
+    "VolumetricMaxPooling",
     "capture",
     "compile",
+    "cudnn",
+    "distributed",
+    "flatFromTorch7",
+    "flatToTorch7",
+    "gModule",
     "gaborFilterBank",
+    "getRNGState",
+    "load",
     "manualSeed",
     "normal",
     "numpy",
     "optim",
     "profile",
+    "register",
+    "save",
+    "setRNGState",
+    "tables",
     "uniform",
+    "unknownClasses",
+    "w2nn",
 ]
-__all__ += _arrays.__all__
-__all__ += _spatial.__all__
-__all__ += _sequence.__all__
-__all__ += _files.__all__
