@@ -1,7 +1,9 @@
 """What `nn.compile` promises besides the numbers, and `nn.profile`."""
 
 import copy
+import gc
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -11,7 +13,8 @@ import pycudnn
 from helpers import branches, close, normal, passes, sequential, small_net
 from nn.compiler import memory, stage
 from nn.compiler.builder import Buffer, Step
-from random_nets import Gain
+from nn.compiler.program import Program
+from random_nets import SHARED, Gain
 
 pytestmark = pytest.mark.usefixtures("untimed")
 
@@ -179,6 +182,126 @@ def test_its_output_can_be_its_input_and_it_can_be_a_layer(device, rng):
     close(passes(compiled, own, x), want, 1e-5)
 
 
+class Doubling(nn.Module):
+    """A user's layer without parameters."""
+
+    def updateOutput(self, input):
+        return input * 2
+
+    def updateGradInput(self, input, gradOutput):
+        return gradOutput * 2
+
+
+def agree(device, net, x, dy):
+    plain, compiled = pair(device, net)
+    close(passes(compiled, *device.put([x, dy])), passes(plain, *device.put([x, dy])), 1e-5)
+
+
+def test_a_gradInput_may_be_skipped_after_a_users_layer(device, rng):
+    net, (x, dy) = small_net().insert(Doubling(), 0), data(device, rng)
+    net.get(1).gradInput = None
+    got, want = (passes(each, x, dy) for each in pair(device, net))
+    assert got[1] is want[1] is None
+    close(got[2], want[2], 1e-4)
+
+
+def test_a_layer_may_leave_out_the_gradient_of_one_input(device, rng):
+    class Gated(nn.Module):
+        def updateOutput(self, input):
+            return input[0] * input[1]
+
+        def updateGradInput(self, input, gradOutput):
+            return [gradOutput * input[1], None]
+
+    agree(device, sequential(nn.Linear(4, 4), branches(nn.Identity(), nn.Tanh()), Gated()), *normal(rng, 2, 3, 4))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint8", "bool"])
+def test_the_gradient_of_whole_numbers_is_not_rounded(device, rng, dtype):
+    agree(device, sequential(nn.View(6), nn.View(2, 3)), np.ones((3, 2), dtype), normal(rng, 2, 3))
+
+
+def test_accumulating_leaves_the_gradInput_alone(device, rng):
+    sides = nn.ParallelTable().add(nn.Identity()).add(Gain())
+    net = sequential(sides, nn.ParallelTable().add(nn.Tanh()).add(nn.Sigmoid()), nn.CAddTable())
+    (plain, compiled), (dy, *x) = pair(device, net), device.put([*normal(rng, 3, 2, 4)])
+    for each in plain, compiled:
+        each.forward(x)
+        each.updateGradInput(x, dy)
+        each.accGradParameters(x, dy)
+    close(compiled.gradInput, plain.gradInput, 1e-5)
+
+
+def test_shared_running_statistics_move_in_the_plain_order(device, rng):
+    first = nn.BatchNormalization(4, momentum=0.5)
+    twins = nn.ParallelTable().add(first).add(first.clone(*SHARED, "running_mean", "running_var"))
+    nets, x = pair(device, sequential(twins, nn.CAddTable(), nn.ReLU())), device.put([*normal(rng, 2, 3, 4)])
+    close(*(net.forward(x) for net in nets), 1e-5)
+    close(*(net.findModules("BatchNormalization")[0][0].running_mean for net in nets), 1e-6)
+    assert "nn.BatchNormalization(4) + nn.CAddTable + nn.ReLU" in str(nets[1])
+
+
+def test_what_could_be_overwritten_in_inference_is_safe_in_training(device, rng):
+    shift = nn.AddConstant(-1, True)
+    shift.updateOutput = lambda input: nn.AddConstant.updateOutput(shift, input)
+    layers = nn.Linear(4, 4), nn.Tanh()
+    plain = device.move(sequential(*layers, nn.AddConstant(-1)).clone())
+    compiled = nn.compile(device.move(sequential(*layers, sequential(shift))))
+    x, dy = device.put([*normal(rng, 2, 3, 4)])
+    compiled.evaluate().forward(x)
+    close(passes(compiled.training(), x, dy), passes(plain, x, dy), 1e-5)
+
+
+def test_layers_that_note_their_last_shape_cause_no_new_plans(device, rng, plans):
+    pooling = nn.SpatialMaxPooling(2, 2)
+    compiled = nn.compile(device.move(sequential(pooling, nn.Tanh(), nn.SpatialMaxUnpooling(pooling))))
+    for size in [2, 4, 6, 8, 10, 12] * 2:
+        compiled.forward(device.put(normal(rng, 2, 3, size, size)))
+    assert len(plans) == 6
+
+
+def test_memory_does_not_pile_up_over_shapes(device, rng, monkeypatch):
+    blocks, run = weakref.WeakValueDictionary(), Program.run
+
+    def noting(self, lasting, transient, *arguments):
+        blocks.update({id(lasting): lasting, id(transient): transient})
+        run(self, lasting, transient, *arguments)
+
+    monkeypatch.setattr(Program, "run", noting)
+    plain, compiled = pair(device, sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.Tanh()))
+    gc.disable()  # device memory cannot wait for a collection
+    try:
+        for batch in *range(1, 24), 20, 9:
+            x = device.put(normal(rng, batch, 64))
+            close(passes(compiled, x, x), passes(plain, x, x), 1e-5)
+            if device.gpu:  # preparing an operator's call may leave a cycle
+                gc.collect(0)
+            assert len(blocks) == 2
+        compiled.clearState()
+        assert not blocks
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("mode", ["training", "evaluate"])
+@pytest.mark.parametrize("captured", ["forward", "backward", "forward backward"])
+@pytest.mark.parametrize("skips", [False, True])
+def test_passes_captured_apart_see_each_new_input(device, rng, mode, captured, skips):
+    net = getattr(sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.PReLU(), nn.Tanh()), mode)()
+    if skips:
+        net.get(0).gradInput = None
+    plain, compiled = pair(device, net)
+    methods = compiled.forward, compiled.backward
+    forward, backward = (nn.capture(method) if method.__name__ in captured else method for method in methods)
+    for turn in range(10):
+        x, dy = device.put([*normal(rng, 2, 3, 4)])
+        close(forward(x), plain.forward(x), 1e-5)
+        for _ in range(0 if turn < 3 else 1 + (turn == 7)):
+            backward(x, dy)
+            plain.backward(x, dy)
+            close(compiled.parameters()[1], plain.parameters()[1], 1e-5)
+
+
 def test_mistakes(device, rng):
     (plain, compiled), (x, dy) = pair(device), data(device, rng)
     with pytest.raises(ValueError, match="forward pass first"):
@@ -190,7 +313,7 @@ def test_mistakes(device, rng):
             compiled.forward(wrong)
         assert str(got.value) == str(want.value)
     compiled.forward(x)
-    with pytest.raises(ValueError, match=r"gradOutput of shape \(4, 5\)"):
+    with pytest.raises(ValueError, match=r"Sequential\[10\] > nn.Linear.*gradOutput of shape \(4, 5\)"):
         compiled.backward(x, dy[:2])
     with pytest.raises(TypeError, match="gradOutput in float32"):
         compiled.backward(x, dy.astype("float64"))
@@ -228,6 +351,17 @@ def test_under_capture(device, rng):
             seen += nn.numpy([net.forward(x).copy(), backward(x, dy), net.parameters()[1][0]])
         results.append(seen)
     close(*results, 2e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("good", [0, 1, 4])
+@pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: np.array(["a name"])], ids=["reading", "uploading"])
+def test_prefetching_loses_no_batch_before_a_bad_one(good, fault):
+    got = []
+    with pytest.raises((ZeroDivisionError, TypeError)):
+        for batch in pycudnn.prefetch(np.full(3, n) if n < good else fault() for n in range(9)):
+            got.append(int(nn.numpy(batch)[0]))
+    assert got == [*range(good)]
 
 
 @pytest.mark.parametrize("seed", range(20))

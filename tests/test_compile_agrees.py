@@ -1,20 +1,27 @@
 """Compiled and plain nets agree, on random trees and on real models."""
 
-from types import SimpleNamespace
+import os
 
 import numpy as np
 import pytest
 
 import nn
 import pycudnn
+from conftest import Device
 from dcgan_model import discriminator, generator
 from helpers import close, normal
-from nn.compiler import rules
+from nn.compiler import memory, rules
 from nn.compiler.compiled import Compiled
+from nn.compiler.program import Program
 from nn.compiler.target import Target
+from nn.layers.trees import leaves
 from pycudnn import dtypes
 from random_nets import random_net
 from resnet_model import resnet
+from wild_nets import disagreement, life, wild_net
+
+#: For a long run, set this to some thousands.
+WILD_SEEDS = int(os.environ.get("WILD_SEEDS", 16))
 
 
 @pytest.fixture
@@ -29,6 +36,59 @@ def every_rule(monkeypatch):
     monkeypatch.setattr(Compiled, "_target", target)
     with pycudnn.configure(benchmark=False):
         yield
+
+
+@pytest.fixture
+def hostile(monkeypatch):
+    """The second stream's jobs run as late as they may, and transient memory starts each pass as NaN."""
+    start, run = Program.__init__, Program.run
+
+    def reordered(self, *arguments):
+        start(self, *arguments)
+        firsts = {step.job: number for number, step in reversed(list(enumerate(self.steps)))}
+        times = [
+            firsts.get(step.job + memory.JOBS_AT_ONCE, np.inf) - 0.5 if step.job else number
+            for number, step in enumerate(self.steps)
+        ]
+        self.steps = [self.steps[number] for number in np.argsort(times, kind="stable")]
+
+    def poisoned(self, lasting, transient, *arguments):
+        transient[...] = 255
+        run(self, lasting, transient, *arguments)
+
+    monkeypatch.setattr(Program, "__init__", reordered)
+    monkeypatch.setattr(Program, "run", poisoned)
+
+
+def assert_same_life(seed, device, dtype, tolerance, capture=lambda step: step):
+    net, shapes = wild_net(seed)
+    compiled = life(device.move(net.clone(), dtype), shapes, seed, device, dtype, nn.compile, capture)
+    plain = life(device.move(net, dtype), shapes, seed, device, dtype)
+    for (name, got), (wanted, want) in zip(compiled, plain, strict=True):
+        assert name == wanted
+        assert disagreement(got, want) < tolerance, name
+
+
+@pytest.mark.parametrize("seed", range(WILD_SEEDS))
+def test_wild_nets_with_every_rule(every_rule, hostile, seed):
+    """In float64 no ReLU flips, though some rules keep float32 on the way."""
+    assert_same_life(seed, Device(gpu=False), "float64", 1e-4)
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(WILD_SEEDS // 2) if seed % 4 < 2])
+def test_wild_nets(device, seed):
+    with pycudnn.configure(benchmark=False):
+        assert_same_life(seed, device, "float64", 1e-9)
+
+
+@pytest.mark.parametrize("seed", range(WILD_SEEDS))
+def test_wild_nets_frozen(every_rule, hostile, rng, seed):
+    net, shapes = wild_net(seed)
+    frozen = nn.compile(net.double().evaluate().clone(), frozen=True)
+    for batch in 2, 5, 2:
+        x = [rng.standard_normal((batch, *shape[1:])) for shape in shapes]
+        got, want = (leaves(each.forward(nn.numpy(x if len(x) > 1 else x[0]))) for each in (frozen, net))
+        assert disagreement(got, want) < 1e-4
 
 
 def story(net, x, device):
@@ -98,7 +158,7 @@ def test_random_trees_in_16_bits(device, rng, every_rule, seed):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_any_rules_in_any_order_compute_the_same(every_rule, monkeypatch, seed):
-    rng, cpu = np.random.default_rng(seed), SimpleNamespace(put=np.array)
+    rng, cpu = np.random.default_rng(seed), Device(gpu=False)
     if seed % 2:
         monkeypatch.setattr(rules, "JOINING", list(rng.permutation(rules.JOINING)[:6]))
     net, x = random_net(seed, (5, 8, 16) if seed % 5 == 0 else (64, 128)), normal(rng, 2, 3, 8, 8)

@@ -2,20 +2,18 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Hashable
-from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from nn.arguments import real
-from nn.arrays import ARRAY_TYPES, Array, Device, Tree, describe, device_of
-from nn.compiler.lowering import PASSES, Lowered, Wire
-from nn.compiler.nodes import KNOWN
+from nn.arrays import Array, Device, Tree, describe, device_of
+from nn.compiler.lowering import Lowered, Values, Wire
+from nn.compiler.opaque import Opaque, Request, paired
+from nn.compiler.plans import MOST_NETS, MOST_STAGES, Net, Plans, remember, signature, state
 from nn.compiler.program import Clock
-from nn.compiler.stage import Fused, Opaque, Request, Storage, Values, paired
+from nn.compiler.stage import Fused, Stage
 from nn.compiler.target import Target
 from nn.component import EMPTY
 from nn.containers.container import Composite
-from nn.layers.shape import Identity
 from nn.layers.trees import leaves as items_of
 from nn.layers.trees import map_leaves, sum_gradients, without_gained_axis, zero_gradient
 from nn.module import Module, Number
@@ -24,65 +22,40 @@ from nn.watch import Use, note, watch
 from pycudnn import config
 from pycudnn.runtime.queue import thread
 
-#: How many arrangements of a net, and how many plans of each, are kept. The least recently made go first.
-_MOST_NETS, _MOST_STAGES = 4, 16
-_PLAIN = frozenset({bool, int, float, str, type(None)})
-_RESULTS = frozenset(
-    {
-        "output",
-        "gradInput",
-        "_buffers",
-        "_flat",
-        "_spare",
-        "_protected",
-        "_trail",
-        "_plans",
-        "_clock",
-        "forwardnodes",
-        "_branching",
-    }
-)
-
-
-class _Net:
-    """The lowered net, for one state of its modules, and the stages that have been planned for it."""
-
-    def __init__(self, net: Module, input: Tree, modules: list[Module]) -> None:
-        self.lowered = Lowered(net, input)
-        self.training = any(leaf.module.train for leaf in self.lowered.leaves)
-        self.stages: dict[int, dict[Hashable, Fused | Opaque]] = {}
-        #: Keeps alive what the state knows only by its `id`.
-        self.held = [modules, *map(_settings, modules)]
-
-
-class _Plans:
-    def __init__(self, parameters: dict[int, Array]) -> None:
-        self.parameters = parameters
-        self.nets: dict[Hashable, _Net] = {}
-        self.storage: dict[Hashable, Storage] = {}
-        #: Whether the last forward pass was followed by a backward pass.
-        self.differentiated = False
-
-    def storage_for(self, device: Device, name: Hashable) -> Storage:
-        return self.storage.get((device, name)) or self.storage.setdefault((device, name), Storage(device))
-
 
 class _Trail(NamedTuple):
-    """What a forward pass leaves for the backward pass."""
+    """What a forward pass leaves for the backward pass. It is never changed, since each replay puts it back."""
 
-    plans: _Plans
-    net: _Net
+    plans: Plans
+    net: Net
     values: Values
     #: The position of each stage, the stage, and what it has left.
     stages: list[tuple[int, Any, Any]]
+    #: Whether the stages were planned for inference, and so have kept nothing.
+    inference: bool
     recording: object
+
+    def marks(self) -> list[int]:
+        """What a CUDA graph of the backward pass has built in."""
+        held: list[Any] = []
+        for _, stage, left in self.stages:
+            arrays = [left.kept, *left.outputs.values(), *(self.values[w] for w in stage.outputs)] if left else []
+            held += [stage, *(array._memory for array in arrays)]
+        return [*map(id, held)]
+
+    def total(self, wire: Wire, value: Tree, terms: list[Tree]) -> Tree:
+        if len(terms) == 1:
+            return without_gained_axis(terms[0], value)
+        storage: Any = self.plans.storage_for(device_of(next(iter(items_of(value)), None)), "sums")
+        name = str(list(self.values).index(wire))
+        return sum_gradients(storage, name, value, terms) if terms else zero_gradient(storage, name, value)
 
 
 class Compiled(Composite):
     """Runs `modules[0]` by a plan. See `nn.compile`."""
 
     _results = (*Module._results, "_trail", "_plans")
-    _plans: _Plans | None = None
+    _plans: Plans | None = None
     _trail: _Trail | None = None
     _clock: Clock | None = None
 
@@ -111,7 +84,7 @@ class Compiled(Composite):
         self._plans = self._trail = None
 
     def _fields(self) -> dict[str, Any]:
-        return {name: value for name, value in super()._fields().items() if name not in _RESULTS}
+        return {name: value for name, value in super()._fields().items() if name not in ("_trail", "_plans", "_clock")}
 
     # Forward
 
@@ -120,37 +93,41 @@ class Compiled(Composite):
         plans, net = self._net_for(input)
         lowered, stages, position = net.lowered, [], 0
         values: Values = dict(zip(items_of(lowered.input), items_of(input)))
-        expects_backward, plans.differentiated = plans.differentiated, False
+        inference, plans.differentiated = not (plans.differentiated or net.training), False
         self._protect(lowered, values, list(values))
         while position < len(lowered.leaves):
-            stage = self._stage(net, position, values, expects_backward)
-            stages.append((position, stage, self._execute(plans, stage, position, values)))
+            stage = self._stage(plans, net, position, values, inference)
+            if isinstance(stage, Opaque):
+                stage.forward(values, self._clock)
+                left = None
+            else:
+                left = stage.forward(values, plans.storage_for(stage.target.device, position), self._clock)
+            stages.append((position, stage, left))
             self._protect(lowered, values, stage.outputs)
             position += len(stage.leaves)
-        fused = (leaf.module for _, stage, _ in stages if isinstance(stage, Fused) for leaf in stage.leaves)
+        fused = (leaf.module for _, stage, left in stages if left for leaf in stage.leaves)
         for module in (*fused, *lowered.containers):
             if module.output is not EMPTY:
                 module._clear()
-        self._trail = _Trail(plans, net, values, stages, thread.recording)
+        self._trail = _Trail(plans, net, values, stages, inference, thread.recording)
         return map_leaves(values.__getitem__, lowered.output)
 
-    def _net_for(self, input: Tree) -> tuple[_Plans, _Net]:
+    def _net_for(self, input: Tree) -> tuple[Plans, Net]:
         """A frozen net is taken at its word that only its own type, device and mode may change."""
         modules = self.modules if self.frozen else self._watch()
         plans = self._current_plans(modules)
         note(self._plain(), Use.READ)
-        key = (repr(map_leaves(lambda _: 0, input)), *map(_state, modules))
+        key = (repr(map_leaves(lambda _: 0, input)), *map(state, modules))
         if key not in plans.nets:
             if any(module.train for module in self._plain().listModules() if self.frozen):
                 raise self._error("a frozen net is for inference; call evaluate() on it")
-            _remember(plans.nets, key, _Net(self._plain(), input, modules), _MOST_NETS)
+            remember(plans.nets, key, Net(self._plain(), input, modules), MOST_NETS)
         return plans, plans.nets[key]
 
-    def _current_plans(self, modules: list[Module]) -> _Plans:
-        """Plans name the parameters' arrays, so they go when one of those is replaced."""
+    def _current_plans(self, modules: list[Module]) -> Plans:
         parameters = {id(slot.value): slot.value for module in modules for slot in module._slots.values()}
         if self._plans is None or parameters.keys() != self._plans.parameters.keys():
-            self._plans = _Plans(parameters)
+            self._plans = Plans(parameters)
         return self._plans
 
     def _watch(self) -> list[Module]:
@@ -164,27 +141,19 @@ class Compiled(Composite):
         protect_all([values[wire] for wire in fresh if len(lowered.readers[wire]) > 1])
         protect_repeats([values[wire] for wire in fresh])
 
-    def _stage(self, net: _Net, position: int, values: Values, differentiable: bool) -> Fused | Opaque:
-        live = [values[wire] for wire in net.lowered.live[position]]
-        inference = not (differentiable or net.training)
-        key = (inference, config.deterministic, *map(_signature, live))
-        stages = net.stages.setdefault(position, {})
+    def _stage(self, plans: Plans, net: Net, position: int, values: Values, inference: bool) -> Stage:
+        lowered, stages = net.lowered, net.stages.setdefault(position, {})
+        key = (inference, config.deterministic, *(signature(values[wire]) for wire in lowered.live[position]))
         if key not in stages:
-            leaves = net.lowered.leaves
-            first = next((values[wire] for wire in items_of(leaves[position].input)), None)
-            target = self._target(device_of(first), inference)
-            fused = Fused(net.lowered, position, values, target, self.frozen) if self._fuses else None
-            _remember(stages, key, fused if fused and fused.leaves else Opaque(leaves[position]), _MOST_STAGES)
+            leaf = lowered.leaves[position]
+            device = device_of(next((values[wire] for wire in items_of(leaf.input)), None))
+            target, shared = self._target(device, inference), plans.storage_for(device, "shared")
+            fused = Fused(lowered, position, values, target, shared, self.frozen) if self._fuses else None
+            remember(stages, key, fused if fused and fused.leaves else Opaque(leaf), MOST_STAGES)
         return stages[key]
 
     def _target(self, device: Device, inference: bool) -> Target:
         return Target.of(device, inference)
-
-    def _execute(self, plans: _Plans, stage: Fused | Opaque, name: Hashable, values: Values) -> Any:
-        if isinstance(stage, Opaque):
-            return stage.forward(values, self._clock)
-        own, shared = (plans.storage_for(stage.target.device, key) for key in (name, None))
-        return stage.forward(values, own, shared, self._clock)
 
     # Backward
 
@@ -202,14 +171,17 @@ class Compiled(Composite):
         trail = self._trail_for(input)
         lowered, data = trail.net.lowered, data and self.gradInput is not None
         values = trail.values | dict(zip(items_of(lowered.input), items_of(input)))
-        wanted = frozenset(w for w in lowered.readers if (data and w.origins) or (scale is not None and w.trained))
-        request, refused = Request(wanted, scale, self._clock), set[Wire]()
+        for stop in lowered.stops:
+            values[stop.output] = values[stop.input]
+        trail.plans.differentiated = True
+        if trail.inference:
+            trail = self._trail = self._run_again(trail, values)
+        request, refused = Request(lowered.wanted[data, scale is not None], scale, self._clock), set[Wire]()
         terms: dict[Wire, list[Tree]] = defaultdict(list)
-        for wire, gradient in self._checked_by(lambda: list(paired(lowered.output, gradOutput))):
-            terms[wire] += [] if gradient is None else [gradient]
-        for place in reversed(range(len(trail.stages))):
-            stage, left = self._differentiable(trail, place, values)
-            gradients = {wire: _total(trail, wire, values[wire], terms[wire]) for wire in stage.outputs if terms[wire]}
+        for wire, gradient in self._checked_by(paired, lowered.output, gradOutput):
+            terms[wire].append(gradient)
+        for _, stage, left in reversed(trail.stages):
+            gradients = {wire: trail.total(wire, values[wire], terms[wire]) for wire in stage.outputs if terms[wire]}
             for wire, gradient in stage.backward(values, gradients, request, left):
                 if gradient is not None:
                     terms[wire].append(gradient)
@@ -222,7 +194,7 @@ class Compiled(Composite):
                     refused |= wire.origins
         if not data:
             return None
-        results = {w: _total(trail, w, values[w], terms[w]) for w in items_of(lowered.input) if w not in refused}
+        results = {w: trail.total(w, values[w], terms[w]) for w in items_of(lowered.input) if w not in refused}
         return self._keep(map_leaves(results.get, lowered.input) if results else None)
 
     def _trail_for(self, input: Tree) -> _Trail:
@@ -232,26 +204,24 @@ class Compiled(Composite):
         if (trail := self._trail) is None:
             raise self._error("the backward pass needs a forward pass first")
         before = [trail.values[wire] for wire in items_of(trail.net.lowered.input)]
-        if [*map(_signature, items_of(input))] != [*map(_signature, before)]:
+        if [*map(signature, items_of(input))] != [*map(signature, before)]:
             expected = ", ".join(f"{describe(item)} in {getattr(item, 'dtype', None)}" for item in before)
             raise self._error(f"expected the input of the last forward pass, {expected}; got {describe(input)}")
         if self._current_plans(self._watch()) is not trail.plans:
             raise self._error("its parameters have been moved or replaced since the forward pass; run that again")
         if (recording := thread.recording) is not None and recording is not trail.recording:
-            recording.conditions.append(lambda: self._trail is not None and _marks(self._trail) == _marks(trail))
+            recording.conditions.append(lambda: self._trail is not None and self._trail.marks() == trail.marks())
         return trail
 
-    def _differentiable(self, trail: _Trail, place: int, values: Values) -> tuple[Any, Any]:
-        """A stage that was planned for inference has kept nothing, so it runs again by a plan that does."""
-        trail.plans.differentiated = True
-        position, stage, left = trail.stages[place]
-        if isinstance(stage, Fused) and stage.target.inference:
-            stage, again = self._stage(trail.net, position, values, True), dict(values)
-            left = self._execute(trail.plans, stage, (position, "again"), again)
-            trail.values.update({wire: again[wire] for wire in stage.outputs})
-            values.update({wire: again[wire] for wire in stage.outputs})
-            trail.stages[place] = position, stage, left
-        return stage, left
+    def _run_again(self, trail: _Trail, values: Values) -> _Trail:
+        """Each fused stage, by a plan that keeps what it will need. The outputs that others have seen stay."""
+        stages = []
+        for position, stage, left in trail.stages:
+            if left and isinstance(stage := self._stage(trail.plans, trail.net, position, values, False), Fused):
+                storage = trail.plans.storage_for(stage.target.device, (position, "again"))
+                left = stage.forward(dict(values), storage, self._clock)
+            stages.append((position, stage, left))
+        return trail._replace(stages=stages, inference=False)
 
     def _label(self) -> str:
         return f"nn.compile({self._plain()._name()})"
@@ -264,48 +234,3 @@ class Compiled(Composite):
             for _, stage, _ in self._trail.stages:
                 lines += [line + " [as it is]" * isinstance(stage, Opaque) for line in stage.lines()]
         return "\n".join([f"{self._label()} {{", *(textwrap.indent(line, "  ") for line in lines), "}"])
-
-
-def _state(module: Any) -> Hashable:
-    """Whatever a plan might depend on."""
-    fields = (value if type(value) in _PLAIN else id(value) for value in _settings(module))
-    return id(module), type(module), module.train, module.gradInput is None, *fields, *map(id, module.modules)
-
-
-def _settings(module: Any) -> list[Any]:
-    """A module that runs as it is may change its attributes at every call, and no plan depends on them."""
-    return [value for name, value in vars(module).items() if name not in _RESULTS] if _may_vanish(type(module)) else []
-
-
-@lru_cache(maxsize=1024)
-def _may_vanish(cls: type) -> bool:
-    own = next(base for base in cls.__mro__ if base.__module__.startswith("nn."))
-    return (issubclass(cls, (*KNOWN, Composite, Identity)) or hasattr(cls, "_wire")) and all(
-        getattr(cls, name) is getattr(own, name) for name in PASSES
-    )
-
-
-def _signature(value: Tree) -> Hashable:
-    return (value.shape, value.dtype, device_of(value)) if isinstance(value, ARRAY_TYPES) else None
-
-
-def _marks(trail: _Trail) -> list[int]:
-    """What a CUDA graph of the backward pass has built in."""
-    blocks = [id(item) for _, stage, left in trail.stages for item in (stage, left and left[0])]
-    return blocks + [
-        id(trail.values[wire]._memory) for _, stage, left in trail.stages if left for wire in stage.outputs
-    ]
-
-
-def _remember(memory: dict[Any, Any], key: Hashable, value: Any, most: int) -> None:
-    if len(memory) >= most:
-        del memory[next(iter(memory))]
-    memory[key] = value
-
-
-def _total(trail: _Trail, wire: Wire, value: Tree, terms: list[Tree]) -> Tree:
-    if len(terms) == 1:
-        return without_gained_axis(terms[0], value)
-    storage: Any = trail.plans.storage_for(device_of(next(iter(items_of(value)), None)), "sums")
-    name = str(list(trail.values).index(wire))
-    return sum_gradients(storage, name, value, terms) if terms else zero_gradient(storage, name, value)

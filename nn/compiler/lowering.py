@@ -7,7 +7,7 @@ from typing import Any
 
 from nn.arrays import Tree
 from nn.containers.concat_table import ConcatTable
-from nn.containers.container import Composite
+from nn.containers.container import Composite, _locate
 from nn.containers.sequential import Sequential
 from nn.layers.routing import FlattenTable
 from nn.layers.shape import Identity
@@ -22,13 +22,22 @@ PASSES = ("forward", "backward", "updateOutput", "updateGradInput", "accGradPara
 class Wire:
     """Stands for what a leaf gives, be it an array or a table, or for one array of the net's input."""
 
-    def __init__(self, sources: "list[Wire] | None" = None, trained: bool = False) -> None:
+    def __init__(self, sources: "list[Wire] | None" = None, module: Module | None = None) -> None:
         #: The inputs of the net that it depends on.
         self.origins: frozenset[Wire] = frozenset([self] if sources is None else ()).union(
             *(source.origins for source in sources or ())
         )
         #: Whether parameters need its gradient.
-        self.trained: bool = trained or any(source.trained for source in sources or ())
+        self.trained: bool = any(source.trained for source in sources or ())
+        #: Whether it comes through a user's module, which may have parameters that it does not list.
+        self.foreign: bool = any(source.foreign for source in sources or ())
+        if module is not None:
+            self.trained |= bool((module.parameters() or [[]])[0])
+            self.foreign |= is_users(module)
+
+
+#: What each wire carries, or its gradient.
+Values = dict[Wire, Tree]
 
 
 @dataclass(eq=False)
@@ -46,6 +55,15 @@ class Leaf:
 
     def labelled(self, text: str) -> str:
         return f"({'.'.join(map(str, self.path))}): {text}" if self.path else text
+
+    def locate(self, error: Exception) -> None:
+        if self.place:
+            _locate(error, self.place, self.module)
+
+
+def is_users(module: Module) -> bool:
+    """Whether it is or holds a module that is not ours."""
+    return not all(type(inner).__module__.startswith("nn.") for inner in module.listModules())
 
 
 def follows(module: Module, base: type, *methods: str) -> bool:
@@ -76,6 +94,16 @@ class Lowered:
         for position, leaf in enumerate(self.leaves):
             self.live.append([wire for wire in live if max(self.readers[wire], default=-1) >= position])
             live = [*self.live[-1], leaf.output]
+        self.stops = [leaf for leaf in self.leaves if leaf.stops]
+        #: The wires whose gradients are needed, by whether the input's and whether the parameters' are.
+        self.wanted = {
+            (data, parameters): frozenset(
+                wire
+                for wire in self.readers
+                if (data and wire.origins) or (parameters and (wire.trained or wire.foreign))
+            )
+            for data, parameters in [(True, True), (True, False), (False, True), (False, False)]
+        }
 
     def _lower(self, module: Any, input: Tree, place: str, path: tuple[int, ...]) -> Tree:
         if module.gradInput is None:
@@ -88,17 +116,13 @@ class Lowered:
         leaves, containers = len(self.leaves), len(self.containers)
         try:
             output = None if id(module) in self.watched else _wired(module, input, run)
-        except (
-            TypeError,
-            ValueError,
-        ):  # it looks into a table that is only known at run time, or will say what is wrong
+        except (TypeError, ValueError):  # it needs a table that is only known at run time, or will say what is wrong
             output = None
         if output is not None:
             self.containers.append(module)
             return output
         del self.leaves[leaves:], self.containers[containers:]
-        trained = bool((module.parameters() or [[]])[0]) or not type(module).__module__.startswith("nn.")
-        return self._add(Leaf(module, input, Wire(items_of(input), trained), place, path))
+        return self._add(Leaf(module, input, Wire(items_of(input), module), place, path))
 
     def _add(self, leaf: Leaf) -> Wire:
         self.leaves.append(leaf)

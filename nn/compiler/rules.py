@@ -178,6 +178,12 @@ POSING: list[Callable[[Node, Node | None, Target], Node | None]] = [
 ]
 
 
+def _statistics(nodes: list[Any]) -> set[int]:
+    """Nodes that share running statistics must keep their order."""
+    arrays = (array for node in nodes if node for m in node.modules for array in (m.running_mean, m.running_var))
+    return {id(array) for array in arrays if array is not None}
+
+
 def rewrite(nodes: list[Node], outputs: list[Buffer], target: Target) -> list[Node]:
     """`outputs` are read from outside. A joined node takes the later place, by which all its inputs are there."""
     slots: list[Node | None] = list(nodes)
@@ -191,7 +197,8 @@ def rewrite(nodes: list[Node], outputs: list[Buffer], target: Target) -> list[No
 
     for join in JOINING:
         for place, node, later in pairs():
-            if later is not None and (reader := slots[later]) and (joined := join(node, reader, target)):
+            joined = later is not None and (reader := slots[later]) and join(node, reader, target)
+            if joined and _statistics([node]).isdisjoint(_statistics(slots[place + 1 : later])):
                 slots[place], slots[later] = None, joined
     for pose in POSING:
         for place, node, later in pairs():

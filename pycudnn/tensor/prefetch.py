@@ -72,7 +72,8 @@ def prefetch(batches: Iterable[Any]) -> Iterator[Any]:
     """The batches, with a new Tensor in the place of each NumPy array, also within lists, tuples and dicts.
 
     It reads one batch ahead, and uploads that from pinned memory on a stream of its own, while the GPU works on
-    the batch before. The arrays are copied at once, so `batches` may fill the same ones again.
+    the batch before. The arrays are copied at once, so `batches` may fill the same ones again. An error
+    in reading a batch is raised in that batch's turn.
     """
     refuse_in_capture("prefetching")
     queue = Queue(current_stream().device)
@@ -84,10 +85,15 @@ def prefetch(batches: Iterable[Any]) -> Iterator[Any]:
         return tensors
 
     try:
-        for slot, batch in zip(cycle(slots), batches):
-            ahead.append((slot, slot.send(batch)))
-            if len(ahead) > 1:
+        try:
+            for slot, batch in zip(cycle(slots), batches):
+                ahead.append((slot, slot.send(batch)))
+                if len(ahead) > 1:
+                    yield arrived()
+        except Exception:
+            if ahead:
                 yield arrived()
+            raise
         if ahead:
             yield arrived()
     finally:

@@ -15,6 +15,8 @@ from pycudnn.ops.staging import is_packed, readable
 
 #: In one launch. A kernel's arguments may take 4 kB.
 _JOBS = 32
+#: The kernel counts elements in 32 bits.
+_TOO_MANY = 2**31
 
 
 class Conversion(NamedTuple):
@@ -50,7 +52,7 @@ def convert_weights(call: Call, *operands: Any) -> None:
         parameters = [array for array in (job.source, job.gain, job.shift) if array is not None]
         dtype = parameters[0].dtype if parameters else dtypes.float32
         whole = (job.out.size if job.out.ndim == 1 else job.out.size // job.out.shape[0]) % 8 == 0
-        if whole and all(is_packed(array, dtype) for array in parameters):
+        if whole and job.out.size < _TOO_MANY and all(is_packed(array, dtype) for array in parameters):
             batches.setdefault((job.out.dtype, dtype), []).append(job)
         else:
             _add_alone(call, job)

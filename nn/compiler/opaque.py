@@ -1,0 +1,76 @@
+"""The stage of a module that runs by its own methods, and what every stage is asked."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nn.arrays import Tree, describe
+from nn.compiler.lowering import Leaf, Values, Wire
+from nn.compiler.program import Clock
+from nn.containers.container import skipped
+from nn.layers.trees import leaves as items_of
+from nn.layers.trees import map_leaves
+
+
+class Request(NamedTuple):
+    """What a backward pass is asked for."""
+
+    #: The wires whose gradients are needed.
+    wanted: frozenset[Wire]
+    #: None leaves the parameters' gradients alone.
+    scale: float | None
+    clock: Clock | None
+
+
+class Opaque:
+    def __init__(self, leaf: Leaf) -> None:
+        self.leaves, self.inputs, self.outputs = [leaf], items_of(leaf.input), [leaf.output]
+        self._leaf, self._module = leaf, leaf.module
+
+    def _run(self, clock: Clock | None, method: Callable[..., Tree], *arguments: Any) -> Tree:
+        try:
+            result = method(*arguments)
+        except Exception as error:
+            self._leaf.locate(error)
+            raise
+        if clock is not None:
+            clock(self.lines()[0])
+        return result
+
+    def forward(self, values: Values, clock: Clock | None) -> None:
+        input = map_leaves(values.__getitem__, self._leaf.input)
+        values[self._leaf.output] = input if self._leaf.stops else self._run(clock, self._module.forward, input)
+
+    def backward(self, values: Values, gradients: Values, request: Request, left: None) -> list[tuple[Wire, Tree]]:
+        """A gradient of None is one that the module refuses to give."""
+        module, gradOutput, refusal = self._module, gradients.get(self._leaf.output), dict.fromkeys(self.inputs)
+        if self._leaf.stops:
+            return [*refusal.items()]
+        if gradOutput is None:
+            return []
+        input, unwanted = map_leaves(values.__getitem__, self._leaf.input), request.wanted.isdisjoint(self.inputs)
+        kept = module.gradInput
+        module.gradInput = None if unwanted else kept
+        try:
+            if request.scale is None:
+                gradInput = self._run(request.clock, module._gradient, input, gradOutput)
+            else:
+                gradInput = self._run(request.clock, module.backward, input, gradOutput, request.scale)
+        finally:
+            module.gradInput = kept if unwanted else module.gradInput
+        if unwanted:
+            return []
+        return [*refusal.items()] if skipped(gradInput) else module._checked_by(paired, self._leaf.input, gradInput)
+
+    def lines(self) -> list[str]:
+        return [] if self._leaf.stops else [self._leaf.labelled(self._module._label())]
+
+
+def paired(tree: Tree, gradient: Tree) -> list[tuple[Wire, Tree]]:
+    """Each wire with its part of the gradient. As in the containers, a part that is None counts as zero."""
+    if skipped(gradient):
+        return []
+    if isinstance(tree, Wire):
+        return [(tree, gradient)]
+    if not isinstance(gradient, list | tuple) or len(gradient) != len(tree):
+        raise ValueError(f"expected a list of {len(tree)} gradients, got {describe(gradient)}")
+    return [pair for parts in zip(tree, gradient) for pair in paired(*parts)]

@@ -1,0 +1,82 @@
+"""What a compiled net remembers from call to call, and when that is out of date."""
+
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any
+from weakref import WeakSet
+
+from nn.arrays import ARRAY_TYPES, Array, Device, Tree, device_of
+from nn.compiler.lowering import PASSES, Lowered
+from nn.compiler.nodes import KNOWN
+from nn.compiler.stage import Stage
+from nn.compiler.storage import Storage, Tenant
+from nn.component import _TRANSIENT
+from nn.containers.concat_table import ConcatTable
+from nn.containers.sequential import Sequential
+from nn.layers.shape import Identity
+from nn.module import Module
+
+#: How many arrangements of a net, and how many plans of each, are kept. The least recently made go first.
+MOST_NETS, MOST_STAGES = 4, 16
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+#: Attributes that a pass sets.
+_RESULTS = _TRANSIENT | {"forwardnodes", "_branching", "iheight", "iwidth"}
+
+
+class Net:
+    """The lowered net, for one state of its modules, and the stages that have been planned for it."""
+
+    def __init__(self, net: Module, input: Tree, modules: list[Module]) -> None:
+        self.lowered = Lowered(net, input)
+        self.training = any(leaf.module.train for leaf in self.lowered.leaves)
+        #: By the position of their first leaf.
+        self.stages: dict[int, dict[Hashable, Stage]] = {}
+        #: Keeps alive what the state knows only by its `id`.
+        self.held = [modules, *map(_settings, modules)]
+
+
+class Plans:
+    """Plans name the parameters' arrays, so they all go when one of those is replaced."""
+
+    def __init__(self, parameters: dict[int, Array]) -> None:
+        self.parameters = parameters
+        self.nets: dict[Hashable, Net] = {}
+        self.storage: dict[Hashable, Storage] = {}
+        self._tenants: WeakSet[Tenant] = WeakSet()
+        #: Whether the last forward pass was followed by a backward pass.
+        self.differentiated = False
+
+    def storage_for(self, device: Device, name: Hashable) -> Storage:
+        key = device, name
+        return self.storage.get(key) or self.storage.setdefault(key, Storage(device, self._tenants))
+
+
+def remember(memory: dict[Any, Any], key: Hashable, value: Any, most: int) -> None:
+    if len(memory) >= most:
+        del memory[next(iter(memory))]
+    memory[key] = value
+
+
+def signature(value: Tree) -> Hashable:
+    """Whatever a plan might depend on in a value."""
+    return (value.shape, value.dtype, device_of(value)) if isinstance(value, ARRAY_TYPES) else None
+
+
+def state(module: Any) -> tuple[Any, ...]:
+    """Whatever a plan might depend on in a module."""
+    fields = (value if type(value) in _PLAIN else id(value) for value in _settings(module))
+    return id(module), type(module), module.train, module.gradInput is None, *fields, *map(id, module.modules)
+
+
+def _settings(module: Any) -> list[Any]:
+    """A module that runs as it is may change its attributes at every call, and no plan depends on them."""
+    cls: Any = type(module)
+    return [value for name, value in vars(module).items() if name not in _RESULTS] if _may_vanish(cls) else []
+
+
+@lru_cache(maxsize=1024)
+def _may_vanish(cls: type) -> bool:
+    own = next(base for base in cls.__mro__ if base.__module__.startswith("nn."))
+    return (issubclass(cls, (*KNOWN, ConcatTable, Sequential, Identity)) or hasattr(cls, "_wire")) and all(
+        getattr(cls, name) is getattr(own, name) for name in PASSES
+    )
