@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import pycudnn
-from benchmarks import dcgan, models, operators
+from benchmarks import dcgan, files, models, numpy_resnet, operators
 from benchmarks.measure import Case, Result, WrongResult
 
 CASES: dict[str, Case] = {"dcgan-loop": dcgan.loop, "dcgan-captured": dcgan.captured, "dcgan": dcgan.compiled}
-CASES |= models.CASES | operators.CASES
+CASES |= models.CASES | operators.CASES | files.CASES | {"resnet18-numpy": numpy_resnet.case}
 EVERY_CASE = CASES | operators.NEIGHBOURS
 
 
@@ -22,8 +22,9 @@ def _show(name: str, result: Result) -> None:
         return "" if size is None else f", peak {size / 2**20:.0f} MiB"
 
     variants = "".join(f", {variant} {elapsed:.0f} us" for variant, elapsed in result.variants_us.items())
+    share = f", {result.floor_us / result.ours_us:.0%} of the floor's speed" * bool(result.floor_us)
     print(
-        f"{name:<34}{result.ours_us:>7.0f} us, {result.floor_us / result.ours_us:.0%} of the floor's speed"
+        f"{name:<34}{result.ours_us:>7.0f} us{share}"
         f"{memory(result.ours_peak_bytes)}{variants * (len(result.variants_us) > 1)}"
     )
     for peer, elapsed in result.peers_us.items():
@@ -55,4 +56,5 @@ def main() -> None:
         sys.exit(f"error: {error}")
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -105,9 +105,8 @@ def _case(kind: str, peers: bool) -> Result:
     """The floor is `numpy.fromfile` of the same bytes."""
     timing = measure(kind)
     result = Result(timing.load[0] * 1e6, timing.fromfile[0] * 1e6, timing.peak)
-    if kind == "ascii":
-        result.peers_us["a reader of 30 MB/s"] = timing.size / 30
-    else:
+    print(f"{timing.size / 1e6:.0f} MB at {timing.size / result.ours_us:.0f} MB/s")
+    if kind != "ascii":
         result.peers_us["numpy.fromfile"], result.peers_peak_bytes["numpy.fromfile"] = result.floor_us, timing.size
     return result
 
