@@ -315,6 +315,8 @@ def test_mistakes(device, rng):
     compiled.forward(x)
     with pytest.raises(ValueError, match=r"Sequential\[10\] > nn.Linear.*gradOutput of shape \(4, 5\)"):
         compiled.backward(x, dy[:2])
+    with pytest.raises(TypeError, match=r"gradOutput.*got None"):
+        compiled.backward(x, None)
     with pytest.raises(TypeError, match="gradOutput in float32"):
         compiled.backward(x, dy.astype("float64"))
     with pytest.raises(ValueError, match="input of the last forward pass"):

@@ -169,6 +169,8 @@ class Compiled(Composite):
 
     def _differentiate(self, input: Tree, gradOutput: Tree, data: bool, scale: Number | None) -> Tree:
         trail = self._trail_for(input)
+        if gradOutput is None:
+            raise self._error("expected a gradOutput like the output, got None", TypeError)
         lowered, data = trail.net.lowered, data and self.gradInput is not None
         values = trail.values | dict(zip(items_of(lowered.input), items_of(input)))
         for stop in lowered.stops:

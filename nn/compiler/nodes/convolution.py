@@ -85,18 +85,8 @@ class Convolution(Node):
         if not self.has_epilogue or not self.takes_epilogue(b.target):
             b.call(self._operator("forward"), y, self._x, weight, bias, *self.how("forward"))
         elif residual and self.is_product(b.target) and self._x.shape[1] <= min(y.shape[1], _DEEPEST_SUM):
-            b.call(
-                "fused.product",
-                y,
-                None,
-                self._x,
-                None,
-                weight,
-                self._bias(b, dtypes.float32),
-                residual,
-                self.relu,
-                None,
-            )
+            bias = self._bias(b, dtypes.float32)
+            b.call("fused.product", y, None, self._x, None, weight, bias, residual, self.relu, None)
         else:
             operands = self._x, weight, self._bias(b, y.dtype), residual, self.relu
             b.call("fused.convolution_with_epilogue", y, *operands, *self.how("forward"))
@@ -122,9 +112,8 @@ class Convolution(Node):
 
         def alone(dx: Buffer) -> None:
             if layer._transposed:
-                b.call(
-                    self._operator("forward"), self._as_result(b, dx), dy, self._weight(b), None, *self.how("forward")
-                )
+                result = self._as_result(b, dx)
+                b.call(self._operator("forward"), result, dy, self._weight(b), None, *self.how("forward"))
             else:
                 self._spread(b, dx, dy, self._weight(b), None)
 
@@ -205,18 +194,8 @@ class SumOfConvolutions(Node):
         b.prepare("fused.join", weight, *(part._weight(b) for part in parts))
         biases = [part._bias(b, dtypes.float32) for part in parts]
         b.prepare("pointwise", bias := biases[0].like(), np.add, *biases)
-        b.call(
-            "fused.product",
-            y,
-            None,
-            *self.inputs,
-            weight,
-            bias,
-            None,
-            self.main.relu,
-            None,
-            self.shortcut.window.stride[0],
-        )
+        stride = self.shortcut.window.stride[0]
+        b.call("fused.product", y, None, *self.inputs, weight, bias, None, self.main.relu, None, stride)
 
     def remarks(self) -> list[str]:
         return [*self.main.remarks(), "one product"]

@@ -75,14 +75,8 @@ class Chain(Node):
             (_, slope, constants), known, first = self._formulas(), self.inputs, self.activations[0]
             if len(self.activations) == 1 and (first._from_output or rectifier_of(first) is not None):
                 slope, known = first._slope, [self.output]  # which the next layer most likely keeps anyway
-            b.call(
-                "pointwise",
-                result := (self.output if self.residual else self.inputs[0]).like(),
-                slope,
-                gradient,
-                *known,
-                *constants,
-            )
+            result = (self.output if self.residual else self.inputs[0]).like()
+            b.call("pointwise", result, slope, gradient, *known, *constants)
             gradient = result
         for value in self.inputs:
             b.give(value, gradient)
