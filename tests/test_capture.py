@@ -276,3 +276,12 @@ def test_state_that_a_graph_would_freeze_is_refused():
         with pytest.raises(pycudnn.CaptureError, match=text):
             step()
     assert float(total.total) == 1
+
+
+@pytest.mark.gpu
+def test_clearing_between_the_first_two_calls(gpu, rng):
+    net, x = nn.Linear(3, 2).cuda(), gpu.put(normal(rng, 4, 3))
+    step = nn.capture(net.forward)
+    first = step(x)
+    net.clearState()
+    close(step(x), first)

@@ -395,3 +395,18 @@ def test_profile(device, rng, wrap):
     assert str(table).endswith("100.0%  total") and "(3): Gain" in str(table)
     assert not nn.numpy(layers[1].running_mean).any() and not nn.numpy(layers[0].gradWeight).any()
     assert not any(row.backward_us for row in nn.profile(net.evaluate(), x, repeats=1))
+
+
+def test_the_branches_of_a_concat_are_fused(device, rng):
+    net = nn.Concat(1).add(sequential(nn.Linear(4, 3), nn.BatchNormalization(3), nn.ReLU(True))).add(nn.Identity())
+    (plain, compiled), x, dy = pair(device, net), device.put(normal(rng, 5, 4)), device.put(normal(rng, 5, 7))
+    close(passes(compiled, x, dy), passes(plain, x, dy), 1e-5)
+    assert "nn.BatchNormalization(3) + nn.ReLU" in str(compiled)
+    plain.dimension = compiled.get(0).dimension = 0
+    with pytest.raises(ValueError, match="JoinTable"):
+        compiled.forward(x)
+
+
+def test_a_module_may_gain_arrays_in_its_forward_pass(device, rng):
+    (plain, compiled), x = pair(device, nn.MapTable(nn.BatchNormalization(4))), device.put(list(normal(rng, 2, 3, 4)))
+    close(passes(compiled, x, x[::-1])[:2], passes(plain, x, x[::-1])[:2], 1e-5)

@@ -31,7 +31,7 @@ def python(*arguments, launcher=(), **variables):
 def mpirun():
     pytest.importorskip("mpi4py")
     if not MPIEXEC.exists():
-        pytest.skip("needs the test extra's MPICH")
+        pytest.skip("needs MPICH: pip install mpich")
     return lambda size, *arguments: python(*arguments, launcher=[MPIEXEC, "-n", str(size)])
 
 

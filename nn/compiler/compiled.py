@@ -125,7 +125,7 @@ class Compiled(Composite):
         return plans, plans.nets[key]
 
     def _current_plans(self, modules: list[Module]) -> Plans:
-        parameters = {id(slot.value): slot.value for module in modules for slot in module._slots.values()}
+        parameters = _parameters(modules)
         if self._plans is None or parameters.keys() != self._plans.parameters.keys():
             self._plans = Plans(parameters)
         return self._plans
@@ -209,7 +209,7 @@ class Compiled(Composite):
         if [*map(signature, items_of(input))] != [*map(signature, before)]:
             expected = ", ".join(f"{describe(item)} in {getattr(item, 'dtype', None)}" for item in before)
             raise self._error(f"expected the input of the last forward pass, {expected}; got {describe(input)}")
-        if self._current_plans(self._watch()) is not trail.plans:
+        if not trail.plans.parameters.keys() <= _parameters(self._watch()).keys():  # a MapTable may have gained some
             raise self._error("its parameters have been moved or replaced since the forward pass; run that again")
         if (recording := thread.recording) is not None and recording is not trail.recording:
             recording.conditions.append(lambda: self._trail is not None and self._trail.marks() == trail.marks())
@@ -236,3 +236,7 @@ class Compiled(Composite):
             for _, stage, _ in self._trail.stages:
                 lines += [line + " [as it is]" * isinstance(stage, Opaque) for line in stage.lines()]
         return "\n".join([f"{self._label()} {{", *(textwrap.indent(line, "  ") for line in lines), "}"])
+
+
+def _parameters(modules: list[Module]) -> dict[int, Array]:
+    return {id(slot.value): slot.value for module in modules for slot in module._slots.values()}

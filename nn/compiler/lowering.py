@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nn.arrays import Tree
-from nn.containers.concat_table import ConcatTable
+from nn.containers.concat_table import Concat, ConcatTable
 from nn.containers.container import Composite, _locate
 from nn.containers.sequential import Sequential
+from nn.layers.joining import JoinTable
 from nn.layers.routing import FlattenTable
 from nn.layers.shape import Identity
 from nn.layers.trees import leaves as items_of
@@ -120,6 +121,10 @@ class Lowered:
             output = None
         if output is not None:
             self.containers.append(module)
+            if isinstance(module, Concat):
+                joint = JoinTable(module.dimension)
+                joint._place, joint._autocast = module._place, module._autocast
+                return self._add(Leaf(joint, output, Wire(items_of(output)), place, path))
             return output
         del self.leaves[leaves:], self.containers[containers:]
         return self._add(Leaf(module, input, Wire(items_of(input), module), place, path))
@@ -130,10 +135,11 @@ class Lowered:
 
 
 def _wired(module: Any, input: Tree, run: Callable[[int, Tree], Tree]) -> Tree:
-    """The output of a module that only routes, or None."""
+    """The output of a module that only routes, or None. For a Concat it is the list that is yet to be joined."""
     if follows(module, Identity):
         return input
-    if follows(module, ConcatTable, "_forward", "_backward"):
+    joins = follows(module, Concat, "_forward", "_backward", "_divide") and not module._centred
+    if joins or follows(module, ConcatTable, "_forward", "_backward"):
         return [run(position, input) for position in range(len(module.modules))]
     if follows(module, Sequential, "_forward", "_backward"):
         for position in range(len(module.modules)):

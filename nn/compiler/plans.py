@@ -8,10 +8,11 @@ from weakref import WeakSet
 from nn.arrays import ARRAY_TYPES, Array, Device, Tree, device_of
 from nn.compiler.lowering import PASSES, Lowered
 from nn.compiler.nodes import KNOWN
+from nn.compiler.program import Program
 from nn.compiler.stage import Stage
-from nn.compiler.storage import Storage, Tenant
+from nn.compiler.storage import Storage
 from nn.component import _TRANSIENT
-from nn.containers.concat_table import ConcatTable
+from nn.containers.concat_table import Concat, ConcatTable
 from nn.containers.sequential import Sequential
 from nn.layers.shape import Identity
 from nn.module import Module
@@ -42,7 +43,7 @@ class Plans:
         self.parameters = parameters
         self.nets: dict[Hashable, Net] = {}
         self.storage: dict[Hashable, Storage] = {}
-        self._tenants: WeakSet[Tenant] = WeakSet()
+        self._tenants: WeakSet[Program] = WeakSet()
         #: Whether the last forward pass was followed by a backward pass.
         self.differentiated = False
 
@@ -77,6 +78,6 @@ def _settings(module: Any) -> list[Any]:
 @lru_cache(maxsize=1024)
 def _may_vanish(cls: type) -> bool:
     own = next(base for base in cls.__mro__ if base.__module__.startswith("nn."))
-    return (issubclass(cls, (*KNOWN, ConcatTable, Sequential, Identity)) or hasattr(cls, "_wire")) and all(
+    return (issubclass(cls, (*KNOWN, Concat, ConcatTable, Sequential, Identity)) or hasattr(cls, "_wire")) and all(
         getattr(cls, name) is getattr(own, name) for name in PASSES
     )

@@ -65,6 +65,10 @@ class Program:
             if side is not None:
                 side.join()
 
+    def leave(self) -> None:
+        """Let go of the blocks until the next run."""
+        self._blocks, self._jobs = (None, None), []
+
     def _bind(self, lasting: Array, transient: Array) -> None:
         def array(operand: Any) -> Any:
             for plan, block in (self._lasting, lasting), (self.transient, transient):

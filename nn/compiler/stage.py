@@ -14,7 +14,7 @@ from nn.compiler.nodes import Node, node_for
 from nn.compiler.opaque import Opaque, Request
 from nn.compiler.program import Clock, Program
 from nn.compiler.rules import rewrite
-from nn.compiler.storage import Storage, Tenant
+from nn.compiler.storage import Storage
 from nn.compiler.target import Target
 from nn.layers.trees import leaves as items_of
 from nn.layers.trees import map_leaves
@@ -136,7 +136,7 @@ class Fused:
         return self._program(backward.steps, {buffer for buffers in late for buffer in buffers.values()})
 
     def _program(self, steps: list[Step], late: Container[Buffer]) -> Program:
-        self._shared.tenants.add(program := Tenant(self.target, steps, late, self._lasting))
+        self._shared.tenants.add(program := Program(self.target, steps, late, self._lasting))
         return program
 
     # Running

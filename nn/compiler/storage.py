@@ -10,18 +10,10 @@ from nn.component import Component
 from pycudnn import dtypes
 
 
-class Tenant(Program):
-    """A program that runs in a storage's blocks."""
-
-    def leave(self) -> None:
-        """Let go of them until the next run."""
-        self._blocks, self._jobs = (None, None), []
-
-
 class Storage(Component):
-    """All those of one net have the same `tenants`."""
+    """All those of one net have the same `tenants`: the programs that run in their blocks."""
 
-    def __init__(self, device: Device, tenants: WeakSet[Tenant]) -> None:
+    def __init__(self, device: Device, tenants: WeakSet[Program]) -> None:
         self._place, self.tenants = (device, dtypes.float32), tenants
 
     def block(self, name: str, size: int) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nn.component import Component
+from nn.component import EMPTY, Component
 from nn.moving import contents
 from nn.replay.arguments import Arguments
 from nn.watch import Use, makers
@@ -118,7 +118,11 @@ class Variant:
         if self._rehearsal.used_host:
             raise CaptureError("an optimiser runs on the CPU, so a CUDA graph cannot replay it")
         for component, use in self._uses.items():
-            if use == Use.FORWARD and isinstance(component.output, np.ndarray | np.generic):
+            if (
+                use == Use.FORWARD
+                and component.output is not EMPTY
+                and isinstance(component.output, np.ndarray | np.generic)
+            ):
                 raise CaptureError(f"{component._label()} runs on the CPU, so a CUDA graph cannot replay it")
 
     def _follow(self, component: Component, before: dict[str, Any], graph: Graph) -> dict[str, Any]:
