@@ -4,19 +4,17 @@ On a GPU the U-Net is 64x64, in bfloat16 and as a CUDA graph. Without one it is 
 """
 
 import argparse
-import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import nn
 import pycudnn
-from command import launch, new_parser, positive
-from dcgan import Plan, batches, train
+from adversarial import Plan, gan_parser, train
+from command import launch
 from drawing import save_grid, save_plot
-from image_data import FASHION_MNIST, load_images
+from image_data import load_images
 from pix2pix_model import Trainer, discriminator, unet
 
 GPU_PLAN = Plan(size=64, width=64, batch=32, steps=3000)
@@ -55,9 +53,7 @@ def run(options: argparse.Namespace, gpu: bool) -> None:
     def step(pixels: Any) -> tuple[Any, Any]:
         return trainer.step(*pair(pixels))
 
-    steps = options.steps or (sys.maxsize if options.seconds else plan.steps)
-    seconds = options.seconds or (float("inf") if options.steps else 60)
-    losses = train(step, map(put, batches(images, plan.batch, options.seed)), steps, seconds)
+    losses = train(step, images, put, plan, options)
 
     # As in pix2pix, the net is tested in training mode.
     drawings, truth = pair(unseen)
@@ -71,13 +67,7 @@ def run(options: argparse.Namespace, gpu: bool) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = new_parser(__doc__)
-    add = parser.add_argument
-    add("--data", type=Path, default=FASHION_MNIST, help="a folder of pictures or an IDX file (default: Fashion-MNIST)")
-    add("--steps", type=positive, help="stop after this many steps (default: 3000, or a minute if that is sooner)")
-    add("--seconds", type=positive, help="stop after this long")
-    add("--seed", type=int, default=1)
-    launch(run, parser, arguments)
+    launch(run, gan_parser(__doc__, GPU_PLAN.steps), arguments)
 
 
 if __name__ == "__main__":

@@ -164,8 +164,8 @@ class Component:
         """Call a check that knows nothing of modules, and put this one's name to its error."""
         try:
             return check(*arguments)
-        except ValueError as error:
-            raise self._error(str(error)) from None
+        except (TypeError, ValueError) as error:
+            raise self._error(str(error), TypeError if isinstance(error, TypeError) else ValueError) from None
 
     def _accept(self, array: Array, role: str = "input") -> None:
         """Refuse anything but an array on this device, of a type that this computes in."""

@@ -2,8 +2,8 @@
 
 from nn.arrays import Array, Tree, describe
 from nn.containers.container import Composite, Pass, skipped
-from nn.layers.axes import signed
 from nn.layers.joining import Joint
+from nn.layers.options import signed
 from nn.layers.trees import sum_gradients
 from nn.protection import protect_all
 

@@ -1,12 +1,12 @@
 """Criteria whose targets are classes."""
 
-import math
 from typing import Any
 
-from nn.arguments import flag, whole
+from nn.arguments import flag
 from nn.arrays import Array, is_planar, operators
 from nn.criteria.criterion import Criterion
 from nn.fields import Stored
+from nn.layers.options import signed
 from pycudnn import dtypes
 
 
@@ -23,7 +23,7 @@ class Classification(Criterion):
     def __init__(self, weights: Any = None, sizeAverage: bool = True, ignoreIndex: int = -100) -> None:
         self.weights = weights
         self.sizeAverage = flag("sizeAverage", sizeAverage, True)
-        self.ignoreIndex = whole("ignoreIndex", ignoreIndex, least=-math.inf, default=-100)
+        self.ignoreIndex = signed("ignoreIndex", ignoreIndex, -100)
 
     def _operands(self, input: Array, target: Any) -> tuple[Any, ...]:
         """The scores as a batch, then the rest of what the operators take."""

@@ -49,6 +49,13 @@ class Pointwise(InPlace):
         return self.output if in_place else self._saved("output", input.shape)
 
 
+class Plain(Pointwise):
+    """Has no arguments, and never works in place."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+
 class ReLU(Pointwise):
     """max(0, x), for an input of any shape. With `inplace` it overwrites its input."""
 
@@ -86,13 +93,10 @@ class LeakyReLU(Pointwise):
         return f"{self._name()}({self.negval:g})"
 
 
-class Tanh(Pointwise):
+class Tanh(Plain):
     """tanh(x), for an input of any shape."""
 
     _from_output = True
-
-    def __init__(self) -> None:
-        super().__init__()
 
     @staticmethod
     def _value(x: Any) -> Any:
@@ -117,7 +121,7 @@ def variance_floor(dtype: DType) -> float:
     return 2.0**-14 if dtype == dtypes.float16 else 0.0
 
 
-class Sigmoid(Pointwise):
+class Sigmoid(Plain):
     """1 / (1 + exp(-x)), for an input of any shape. Under autocast the output is float32.
 
     In 16 bits the output soon rounds to 0 or 1, where y (1 - y) would stop all learning. So there, and
@@ -125,9 +129,6 @@ class Sigmoid(Pointwise):
     """
 
     _from_output = True
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def _output_type(self, input: Array) -> DType:
         return self._place[1]

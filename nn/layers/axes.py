@@ -1,30 +1,11 @@
-"""Naming an axis as Torch7's layers do, and taking parts of an array along one."""
+"""Shapes as Torch7's layers see them: naming an axis, taking parts along one, and refusing what does not fit."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-
-from nn.arguments import real, whole
 from nn.arrays import ARRAY_TYPES, Array, Tree, describe
 from nn.module import Module
 from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
-
-
-def signed(name: str, value: Any, default: int | None = None) -> int:
-    """A whole number of either sign."""
-    return whole(name, value, -math.inf, default)
-
-
-def extended_real(name: str, value: Any, default: float | None = None) -> float:
-    """A number that may be infinite."""
-    return float(value) if isinstance(value, float | np.floating) and math.isinf(value) else real(name, value, default)
-
-
-def optional_count(name: str, value: Any) -> int | None:
-    return None if value is None else whole(name, value)
 
 
 def axis_of(module: Module, dimension: int, shape: Shape, sample_rank: int | None = None, spare: int = 0) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from nn.arguments import flag, real, whole
 from nn.arrays import Array, operators
 from nn.layers.activation import LeakyReLU
-from nn.layers.shape import sizes_of
+from nn.layers.options import sizes_of
 from nn.module import Module, Number
 from nn.random import uniform
 from pycudnn import dtypes
@@ -107,6 +107,15 @@ class _Shifting(Broadcasting):
     _slope = _share = staticmethod(_passed)
 
 
+class _Sized(Broadcasting):
+    def __init__(self, *sizes: Any, size: Any = None) -> None:
+        self.size = sizes_of(self, sizes if size is None else (*sizes, size), least=1)
+        self._create(self.size)
+
+    def __repr__(self) -> str:
+        return f"{self._name()}({', '.join(map(str, self.size))})"
+
+
 class Mul(_Scaling):
     """x times one learned number, for an input of any shape. The weight has shape (1,)."""
 
@@ -114,33 +123,19 @@ class Mul(_Scaling):
         self._create((1,))
 
 
-class CMul(_Scaling):
+class CMul(_Sized, _Scaling):
     """x * weight, where the weight has shape `size`, given as numbers or one tuple.
 
     The weight has as many elements as the input or as one sample, or else is broadcast, as (1, C, 1, 1) is.
     """
 
-    def __init__(self, *sizes: Any, size: Any = None) -> None:
-        self.size = sizes_of(self, sizes if size is None else (*sizes, size), least=1)
-        self._create(self.size)
 
-    def __repr__(self) -> str:
-        return f"{self._name()}({', '.join(map(str, self.size))})"
-
-
-class CAdd(_Shifting):
+class CAdd(_Sized, _Shifting):
     """x + bias, where the bias has shape `size`, given as numbers or one tuple.
 
     The bias has as many elements as the input or as one sample, or else is broadcast, as (1, C, 1, 1) is. The
     gradInput is the gradOutput itself.
     """
-
-    def __init__(self, *sizes: Any, size: Any = None) -> None:
-        self.size = sizes_of(self, sizes if size is None else (*sizes, size), least=1)
-        self._create(self.size)
-
-    def __repr__(self) -> str:
-        return f"{self._name()}({', '.join(map(str, self.size))})"
 
 
 class Add(_Shifting):

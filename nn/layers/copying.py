@@ -4,18 +4,8 @@ from typing import Any, Self
 
 from nn.arguments import whole
 from nn.arrays import Array
-from nn.layers.axes import (
-    axis_of,
-    expect_image,
-    expect_like,
-    extended_real,
-    leading_axes,
-    narrow,
-    optional_count,
-    resized,
-    select,
-    signed,
-)
+from nn.layers.axes import axis_of, expect_image, expect_like, leading_axes, narrow, resized, select
+from nn.layers.options import extended_real, optional_count, signed
 from nn.module import Module
 from pycudnn.layout import Shape
 

@@ -4,10 +4,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from nn.arguments import flag, real
+from nn.arguments import flag
 from nn.arrays import Array, operators
 from nn.layers.axes import expect_image
 from nn.layers.inplace import InPlace
+from nn.layers.options import probability
 from pycudnn import dtypes
 from pycudnn.layout import Shape
 
@@ -32,18 +33,11 @@ class Dropout(InPlace):
         self.stochasticInference = flag("stochasticInference", stochasticInference)
 
     def setp(self, p: float) -> Self:
-        self.p = self._probability(p)
+        self.p = probability("Dropout's p", p, 0.5)
         return self
 
-    @staticmethod
-    def _probability(p: float) -> float:
-        p = real("p", p, 0.5)
-        if not 0 <= p < 1:
-            raise ValueError(f"Dropout's p must be at least 0 and less than 1, got {p}")
-        return p
-
     def _drops(self) -> bool:
-        return self._probability(self.p) > 0 and (self.train or self.stochasticInference)
+        return probability("Dropout's p", self.p, 0.5) > 0 and (self.train or self.stochasticInference)
 
     def _mask_shape(self, input: Array) -> Shape:
         return input.shape

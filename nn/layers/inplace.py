@@ -9,8 +9,6 @@ from nn.protection import protected, shared
 from nn.watch import Use, note
 from pycudnn.dtypes import DType
 
-__all__ = ["InPlace", "protected"]
-
 
 class InPlace(Module):
     """With `inplace`, the output overwrites the input, unless that is read-only or protected.

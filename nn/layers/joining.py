@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from nn.arrays import Array, Tree, describe
-from nn.layers.axes import axis_of, common_type, expect_array, expect_like, optional_count, resized, select, signed
+from nn.layers.axes import axis_of, common_type, expect_array, expect_like, resized, select
+from nn.layers.options import optional_count, signed
 from nn.layers.trees import expect_list, without_gained_axis
 from nn.module import Module
 

@@ -6,14 +6,7 @@ import numpy as np
 
 from nn.arguments import real
 from nn.arrays import ARRAY_TYPES, Array, converted, describe
-from nn.layers.activation import Pointwise
-
-
-class Plain(Pointwise):
-    """Has no arguments, and never works in place."""
-
-    def __init__(self) -> None:
-        super().__init__()
+from nn.layers.activation import Plain, Pointwise
 
 
 class Abs(Plain):

@@ -5,7 +5,7 @@ from typing import Self
 from nn.arguments import listed, whole, window_along
 from nn.arrays import Array, operators
 from nn.layers.batched import Batched
-from nn.layers.inplace import protected
+from nn.protection import protected
 from pycudnn.layout import Shape
 from pycudnn.ops.pooling import winner_type
 from pycudnn.window import Window

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from nn.arguments import real
-from nn.layers.activation import Pointwise
-from nn.layers.axes import extended_real
-from nn.layers.pointwise import Plain
+from nn.layers.activation import Plain, Pointwise
+from nn.layers.options import extended_real
 from nn.module import Module
 from pycudnn import dtypes
 from pycudnn.dtypes import DType

@@ -7,7 +7,8 @@ import numpy as np
 
 from nn.arguments import flag, real
 from nn.arrays import Array, operators
-from nn.layers.axes import axis_of, extended_real, optional_count, resized, signed
+from nn.layers.axes import axis_of, resized
+from nn.layers.options import extended_real, optional_count, signed
 from nn.module import Module
 from pycudnn import dtypes
 from pycudnn.layout import Shape

@@ -1,11 +1,11 @@
 """Padding with an image's own pixels, and upsampling."""
 
-import math
 from collections.abc import Mapping
 
 from nn.arguments import whole
 from nn.arrays import Array, operators
 from nn.layers.batched import ImageMap
+from nn.layers.options import signed
 from pycudnn.layout import Shape
 from pycudnn.ops.resampling import Method, check_resampling
 
@@ -27,10 +27,10 @@ class EdgePadding(Resampling):
     def __init__(
         self, pad_l: int, pad_r: int | None = None, pad_t: int | None = None, pad_b: int | None = None
     ) -> None:
-        self.pad_l = whole("pad_l", pad_l, -math.inf)
-        self.pad_r = whole("pad_r", pad_r, -math.inf, self.pad_l)
-        self.pad_t = whole("pad_t", pad_t, -math.inf, self.pad_l)
-        self.pad_b = whole("pad_b", pad_b, -math.inf, self.pad_l)
+        self.pad_l = signed("pad_l", pad_l)
+        self.pad_r = signed("pad_r", pad_r, self.pad_l)
+        self.pad_t = signed("pad_t", pad_t, self.pad_l)
+        self.pad_b = signed("pad_b", pad_b, self.pad_l)
 
     def _before(self) -> Shape:
         return self.pad_t, self.pad_l

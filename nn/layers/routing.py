@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nn.arrays import ARRAY_TYPES, Tree
-from nn.layers.axes import expect_like, signed
+from nn.layers.axes import expect_like
+from nn.layers.options import signed
 from nn.layers.trees import expect_list, is_list, leaves, map_leaves, zero_gradient
 from nn.module import Module
 

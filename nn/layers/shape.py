@@ -7,7 +7,8 @@ import numpy as np
 
 from nn.arguments import flag, whole
 from nn.arrays import ARRAY_TYPES, Array, Tree, operators
-from nn.layers.axes import axis_of, expect_array, expect_like, leading_axes, optional_count, resized, signed
+from nn.layers.axes import axis_of, expect_array, expect_like, leading_axes, resized
+from nn.layers.options import optional_count, signed, sizes_of
 from nn.module import Module
 from pycudnn import layout
 from pycudnn.layout import Shape
@@ -46,16 +47,6 @@ class Reshaping(Module):
             expect_like(self, gradOutput, self._shape(input))
             self.gradInput = gradOutput.reshape(input.shape)
         return self.gradInput
-
-
-def sizes_of(layer: Module, sizes: tuple[Any, ...], least: int = -1) -> Shape:
-    """A shape that was given as numbers or as one tuple."""
-    given = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes
-    size = tuple(whole("each size", item, least) for item in given)
-    if not size or 0 in size or size.count(-1) > 1:
-        spare = ", with at most one -1" * (least < 0)
-        raise ValueError(f"{type(layer).__name__}'s sizes must be positive{spare}; got {size}")
-    return size
 
 
 class View(Reshaping):

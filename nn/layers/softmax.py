@@ -1,8 +1,8 @@
 """The softmax family."""
 
 from nn.arrays import Array, operators
-from nn.layers.inplace import protected
 from nn.module import Module
+from nn.protection import protected
 from pycudnn.ops.softmax import Kind
 
 

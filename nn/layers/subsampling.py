@@ -8,9 +8,9 @@ from nn.arguments import real, whole, window_of
 from nn.arrays import Array, operators
 from nn.layers.affine import Affine
 from nn.layers.batched import ImageMap
-from nn.layers.inplace import protected
 from nn.layers.pooling import SpatialMaxPooling
 from nn.module import Number
+from nn.protection import protected
 from nn.watch import Use, note
 from pycudnn import dtypes
 from pycudnn.layout import Shape

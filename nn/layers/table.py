@@ -1,6 +1,5 @@
 """Element-by-element arithmetic on a list of arrays of one shape."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,6 @@ from nn.layers.axes import common_type
 from nn.layers.inplace import InPlace
 from nn.layers.trees import expect_list, fold_into
 from nn.module import Module
-
-
-def add_into(out: Array, terms: Sequence[Array]) -> Array:
-    """out = the sum of the terms. Only the first two may be `out` itself."""
-    return fold_into(out, np.add, terms)
 
 
 def accept_alike(module: Module, input: Tree, length: int | None = None) -> None:

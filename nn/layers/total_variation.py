@@ -7,8 +7,8 @@ import numpy as np
 from nn.arguments import real
 from nn.arrays import Array, operators
 from nn.layers.axes import expect_image
-from nn.layers.inplace import protected
 from nn.module import Module
+from nn.protection import protected
 
 
 def _pulled(gradient: Any, x: Any, neighbour: Any, strength: Any) -> Any:

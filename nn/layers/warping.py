@@ -8,8 +8,8 @@ from typing import Self
 from nn.arguments import flag
 from nn.arrays import Array, Tree, describe, is_planar, operators
 from nn.component import EMPTY
-from nn.layers.inplace import protected
 from nn.module import Module
+from nn.protection import protected
 from pycudnn import dtypes
 from pycudnn.ops.projection import check_projection
 from pycudnn.ops.warp import FEW_CHANNELS, check_warp

@@ -7,8 +7,9 @@ import numpy as np
 
 from nn.arguments import flag, real, whole
 from nn.arrays import Array, Tree, operators
-from nn.layers.inplace import protected
+from nn.layers.options import probability
 from nn.module import Number
+from nn.protection import protected
 from nn.random import uniform
 from nn.recurrent import packing
 from nn.recurrent.states import Stateful
@@ -55,7 +56,7 @@ class RNN(Stateful):
         self.hiddenSize = whole("hiddenSize", hiddenSize)
         self.numLayers = whole("numLayers", numLayers, default=1)
         self.batchFirst = flag("batchFirst", batchFirst)
-        self.dropout = _probability(dropout)
+        self.dropout = probability("dropout", dropout, 0.0)
         self.rememberStates = flag("rememberStates", rememberStates)
         self.reset()
 
@@ -135,10 +136,7 @@ class RNN(Stateful):
     def _sequence(self, input: Tree) -> tuple[Array, Recurrence]:
         """The input, checked and with its steps outermost, and the problem that it poses."""
         stack, packed = self._stack(), isinstance(input, list | tuple)
-        try:
-            x, batches = packing.unpacked(input) if packed else (input, ())
-        except (TypeError, ValueError) as error:
-            raise self._error(str(error), type(error)) from None
+        x, batches = self._checked_by(packing.unpacked, input) if packed else (input, ())
         self._accept(x)
         if x.ndim not in ((2,) if packed else (2, 3)) or x.shape[-1] != stack.inputs or x.size == 0:
             axes = "rows" if packed else "N, T" if self.batchFirst else "T, N"
@@ -147,7 +145,7 @@ class RNN(Stateful):
         batches = batches or (x.shape[1] if x.ndim == 3 else 1,) * len(x)
         if len(batches) > MOST_STEPS:
             raise self._error(f"expected at most {MOST_STEPS} steps, got {len(batches)}; rememberStates joins calls")
-        dropout = _probability(self.dropout) if self.train and stack.layers > 1 else 0.0
+        dropout = probability("dropout", self.dropout, 0.0) if self.train and stack.layers > 1 else 0.0
         dtype = self._place[1] if self._autocast is None else self._autocast
         return x, Recurrence(stack, batches, dtype, dropout, self.persistent)
 
@@ -220,12 +218,6 @@ class RNN(Stateful):
 
 def _arrays(states: list[Array]) -> list[Array]:
     return [state for state in states if state is not None]
-
-
-def _probability(dropout: Any) -> float:
-    if not 0 <= (dropout := real("dropout", dropout, 0.0)) < 1:
-        raise ValueError(f"dropout must be at least 0 and less than 1, got {dropout}")
-    return dropout
 
 
 class RNNReLU(RNN):

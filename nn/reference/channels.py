@@ -15,7 +15,7 @@ def _sums(array: ndarray) -> ndarray:
     return array.sum((0, *range(2, array.ndim)), np.float64)
 
 
-def _inverse_deviation(variance: ndarray, eps: float) -> ndarray:
+def inverse_deviation(variance: ndarray, eps: float) -> ndarray:
     return np.where(variance + eps == 0, 0, 1 / np.sqrt(variance + eps))
 
 
@@ -46,7 +46,7 @@ def batch_norm_statistics(
 def batch_norm_forward(
     y: ndarray, x: ndarray, mean: ndarray, variance: ndarray, weight: ndarray | None, bias: ndarray | None, eps: float
 ) -> None:
-    gain = _inverse_deviation(variance, eps) * (1 if weight is None else wide(weight))
+    gain = inverse_deviation(variance, eps) * (1 if weight is None else wide(weight))
     result = wide(x) - column(mean, x)
     result *= column(gain, x)
     if bias is not None:
@@ -69,7 +69,7 @@ def batch_norm_backward(
     scale: float,
 ) -> None:
     dy, centred, count = wide(dy, x.dtype), wide(x) - column(mean, x), x.size // x.shape[1]
-    inverse = _inverse_deviation(variance, eps)
+    inverse = inverse_deviation(variance, eps)
     sums, products = _sums(dy), _sums(dy * centred)
     if grad_weight is not None:
         grad_weight[...] = wide(grad_weight) + scale * products * inverse

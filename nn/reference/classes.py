@@ -4,15 +4,9 @@ import numpy as np
 from numpy import ndarray
 
 from nn.reference.elementwise import quiet, wide
+from nn.reference.indices import checked_indices
 from pycudnn.layout import Shape
 from pycudnn.ops.classes import target_expectation
-
-
-def checked_indices(values: ndarray, count: int, expectation: str) -> ndarray:
-    bad = ~((values >= 0) & (values < count) & (values == np.floor(values)))
-    if bad.any():
-        raise ValueError(f"{expectation}, got {values[bad][0]:.15g}")
-    return values.astype(np.intp)
 
 
 def _picks(

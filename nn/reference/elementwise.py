@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from nn.reference.indices import checked_indices
 from pycudnn import dtypes
 from pycudnn.dtypes import DType
 from pycudnn.ops.formula import Formula
-from pycudnn.ops.scattering import index_expectation
+from pycudnn.ops.lookup import index_expectation
 
 #: Infinities and NaNs pass without a warning, as they do on the GPU.
 quiet = np.errstate(all="ignore")
@@ -57,9 +58,7 @@ def extreme(out: np.ndarray, positions: np.ndarray, reduction: str, axis: int, f
 
 @quiet
 def scatter(out: np.ndarray, axis: int, positions: np.ndarray, values: Any, caller: str) -> None:
-    indices = wide(positions).astype(np.int64)
-    wrong = positions[(indices != wide(positions)) | (indices < 0) | (indices >= out.shape[axis])]
-    if wrong.size:
-        raise ValueError(f"{index_expectation(caller, out.shape[axis])}, got {float(wrong[0]):.15g}")
+    length = out.shape[axis]
+    indices = checked_indices(positions.astype(np.float64), length, index_expectation(caller, length))
     out[...] = 0
     np.put_along_axis(out, indices, values, axis)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from nn.reference.channels import column
+from nn.reference.channels import column, inverse_deviation
 from nn.reference.elementwise import quiet, wide
 from pycudnn.ops.instances import detrended, normalised
 
@@ -18,8 +18,7 @@ def instance_norm_forward(
 ) -> None:
     x = wide(x)
     centre = _means(x)
-    variance = _means(np.square(x - centre)) + eps
-    factor = np.where(variance == 0, 0, 1 / np.sqrt(variance))
+    factor = inverse_deviation(_means(np.square(x - centre)), eps)
     mean[...], inverse[...] = centre[..., 0, 0], factor[..., 0, 0]
     gain = factor if weight is None else factor * column(weight, x)
     y[...] = normalised(x, centre, gain, 0 if bias is None else column(bias, x))

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy import ndarray
 
-from nn.reference.classes import checked_indices
 from nn.reference.elementwise import quiet, wide
+from nn.reference.indices import checked_indices
 from pycudnn.ops.lookup import index_expectation
 
 

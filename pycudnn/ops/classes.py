@@ -3,11 +3,11 @@
 import math
 import struct
 
-from pycudnn import dtypes, layout
+from pycudnn import dtypes
 from pycudnn.array import DeviceArray
 from pycudnn.ops.call import Call, ceil_div, expect_shape, operator, power_of_two
 from pycudnn.ops.source import kernel, vector_width
-from pycudnn.ops.staging import readable, writable
+from pycudnn.ops.staging import is_c_ordered, readable, writable
 from pycudnn.runtime.kernel import Kernel
 
 
@@ -95,9 +95,8 @@ class _Likelihood:
         expect_shape("targets", targets, (self._rows,))
         expect_shape("weights", weights, (self._classes,))
         positions, self._target_type = math.prod(shape[2:]), targets.dtype
-        in_c_order = all(layout.same_steps(shape, array._steps, layout.packed(shape)) for array in scores)
         alike = len(scores) == 1 or (scores[1].dtype == self._dtype and not scores[0]._overlaps(scores[1]))
-        self._planar = positions > 1 and in_c_order and alike and self._classes <= self._rows
+        self._planar = positions > 1 and all(map(is_c_ordered, scores)) and alike and self._classes <= self._rows
         self._sizes, self._average = struct.pack("3q", self._rows, self._classes, positions), int(average)
         weights = readable(call, weights, self._arithmetic)
         self._labels = readable(call, targets), weights, float("nan" if ignored is None else ignored)

@@ -2,12 +2,12 @@
 
 import math
 
-from pycudnn import dtypes, layout
+from pycudnn import dtypes
 from pycudnn.array import DeviceArray
 from pycudnn.layout import Shape
 from pycudnn.ops.call import Argument, Call, ceil_div, expect_shape, operator
 from pycudnn.ops.source import VECTOR_BYTES, index_type, kernel, pack_divisor, pack_strided, vector_width
-from pycudnn.ops.staging import readable, typed
+from pycudnn.ops.staging import is_c_ordered, readable, typed
 
 _THREADS = 512
 #: Vectors for each thread going forward. Backward, a thread has M loads in flight anyway.
@@ -41,10 +41,7 @@ def _launch(
     expect_shape("an expanded weight", expanded, expanded_shape(weight.shape, bank.shape))
     if not weight.size:
         return
-    dense = all(
-        array._address % VECTOR_BYTES == 0 and layout.same_steps(array.shape, array._steps, layout.packed(array.shape))
-        for array in (weight, expanded)
-    )
+    dense = all(array._address % VECTOR_BYTES == 0 and is_c_ordered(array) for array in (weight, expanded))
     row, arithmetic = math.prod(weight.shape[1:]), dtypes.accumulator(weight.dtype)
     width = vector_width(row, weight.dtype) if dense else 1
     count, items = (expanded.size, _ITEMS) if name == "gabor_forward" else (weight.size, 1)

@@ -7,6 +7,7 @@ from pycudnn.array import DeviceArray
 from pycudnn.ops.call import Call, ceil_div, expect_shape, operator
 from pycudnn.ops.elementwise import add_pointwise
 from pycudnn.ops.formula import identity
+from pycudnn.ops.lookup import index_expectation
 from pycudnn.ops.source import index_type, kernel
 from pycudnn.ops.walk import Operand, float_arithmetic, formula_macros, pack_axes, pack_scalars
 
@@ -39,7 +40,3 @@ def scatter(call: Call, out: DeviceArray, axis: int, positions: DeviceArray, val
 
 def _values(position: Any, value: Any) -> Any:
     return value
-
-
-def index_expectation(caller: str, length: int) -> str:
-    return f"{caller}: expected each index to be a whole number from 0 to {length - 1}"

@@ -10,6 +10,10 @@ from pycudnn.ops.elementwise import add_copy
 from pycudnn.ops.source import VECTOR_BYTES
 
 
+def is_c_ordered(array: DeviceArray) -> bool:
+    return layout.same_steps(array.shape, array._steps, layout.packed(array.shape))
+
+
 def is_packed(array: DeviceArray, dtype: DType) -> bool:
     return (
         array.dtype == dtype

@@ -9,20 +9,17 @@ from pycudnn import layout
 from pycudnn.array import DeviceArray
 from pycudnn.errors import CudaError
 from pycudnn.ops.elementwise import copy
+from pycudnn.ops.staging import is_c_ordered
 from pycudnn.runtime.driver import cu
 from pycudnn.runtime.queue import thread
 from pycudnn.runtime.stream import current_stream, on_device, refuse_in_capture
-
-
-def _is_c_ordered(array: DeviceArray) -> bool:
-    return layout.same_steps(array.shape, array._steps, layout.packed(array.shape))
 
 
 def upload(out: DeviceArray, values: Any) -> None:
     """out[...] = values, with NumPy's broadcasting. Under capture the values are frozen into the graph."""
     host = np.asarray(values, out.dtype, order="C")
     stream = current_stream()
-    direct = host.shape == out.shape and _is_c_ordered(out) and out._writable and out.device == stream.device.index
+    direct = host.shape == out.shape and is_c_ordered(out) and out._writable and out.device == stream.device.index
     if direct and thread.recording is None:
         target = out
     else:
@@ -43,7 +40,7 @@ def download(array: DeviceArray) -> np.ndarray:
     refuse_in_capture("reading a Tensor from the host")
     host = np.empty(array.shape, array.dtype)
     with on_device(array.device) as stream:
-        if not _is_c_ordered(array):
+        if not is_c_ordered(array):
             source, array = array, DeviceArray._allocate(array.shape, layout.packed(array.shape), array.dtype)
             copy(array, source)
         if host.size:
