@@ -2,9 +2,10 @@
 
 import builtins
 from collections.abc import Callable, Sequence
+from types import UnionType
 from typing import Any, Self
 
-from nn.arrays import Array, Tree, operators
+from nn.arrays import Array, Tree, describe, operators
 from nn.component import EMPTY, Component
 from nn.fields import Stored, orphans
 from nn.flat import Flat, flatten, unique_pairs
@@ -149,6 +150,10 @@ class Module(Component):
 
     def share(self, other: "Module", *names: str) -> Self:
         """Make the named fields, such as "weight" and "gradWeight", the very same as `other`'s."""
+        if not isinstance(other, Module):
+            raise self._error(f"expected a module to share with, got {describe(other)}", TypeError)
+        if not all(isinstance(name, str) for name in names):
+            raise self._error(f'give each field to share as a string, as in "weight", "bias"; got {names}', TypeError)
         mine, theirs = self.listModules(), other.listModules()
         if len(mine) != len(theirs):
             raise self._error(f"cannot share between trees of {len(mine)} and {len(theirs)} modules")
@@ -222,12 +227,19 @@ class Module(Component):
         return result
 
     def findModules(self, typename: type | str) -> tuple[list["Module"], list["Module"]]:
-        """The modules of a class, given as itself or as "nn.ReLU" or "ReLU", and the container of each."""
+        """The modules of a class, and the container of each.
+
+        As in Torch7, a full name such as "nn.Dropout" or "cudnn.ReLU" finds just the classes of that name. The class
+        itself, or a bare name such as "Dropout", finds its subclasses too.
+        """
+        if not isinstance(typename, str | type | tuple | UnionType):
+            raise self._error(f"findModules takes a class or its name, got {describe(typename)}", TypeError)
 
         def matches(module: Module) -> bool:
-            if isinstance(typename, str):
-                return typename.rpartition(".")[2] in (cls.__name__ for cls in type(module).__mro__)
-            return isinstance(module, typename)
+            if not isinstance(typename, str):
+                return isinstance(module, typename)
+            package, _, name = typename.rpartition(".")
+            return any(cls.__name__ == name for cls in ([type(module)] if package else type(module).__mro__))
 
         modules = self.listModules()
         parents = {id(child): parent for parent in modules for child in parent.modules}

@@ -230,6 +230,7 @@ def test_inception(device, rng):
     close(passes(block, x[1], gradOutput[1])[:2], [output[1], gradInput[1]], 1e-5)
     assert len(nn.Inception(**options | {"batchNorm": True}).findModules("SpatialBatchNormalization")[0]) == 3
     sizes = {"inputSize": 4, "outputSize": [2, 3], "reduceSize": [2, 2]}
+    assert not nn.Inception(sizes).findModules("SpatialBatchNormalization")[0]  # as in dpnn
     nils = dict.fromkeys(["kernelSize", "kernelStride", "reduceStride", "poolSize", "poolStride"])
     assert repr(nn.Inception(sizes | nils)) == repr(nn.Inception(sizes))
 

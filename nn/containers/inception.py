@@ -1,10 +1,13 @@
 """dpnn's Inception."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from nn.arguments import flag, whole
-from nn.arrays import Array
+from nn.arrays import Array, describe
 from nn.containers.concat_table import DepthConcat
 from nn.containers.container import Composite, Pass, skipped
 from nn.containers.sequential import Sequential
@@ -21,18 +24,21 @@ class Inception(Composite):
 
     The options come as a dict or by keyword. Column i is a 1x1 convolution to `reduceSize[i]` planes and one of
     `kernelSize[i]` to `outputSize[i]`. Then come a column of `pool` and a 1x1 convolution, and one of a 1x1
-    convolution alone; either convolution is left out if `reduceSize` has no entry for it, or None. Batch
-    normalisation and `transfer` follow each convolution. The other options, with their defaults, are
-    `kernelSize=(5, 3)`, `kernelStride` and `reduceStride` (ones), `transfer=ReLU()`, `batchNorm=True`,
+    convolution alone; either convolution is left out if `reduceSize` has no entry for it, or None. Each convolution
+    is followed by batch normalisation, if `batchNorm` is set, and then by `transfer`. The defaults are
+    `kernelSize=(5, 3)`, `kernelStride` and `reduceStride` of ones, `transfer=ReLU()`, `batchNorm=False`,
     `padding=True`, and `pool`, a max pooling of `poolSize=3` and `poolStride=1`.
 
     With no options it is empty, and runs the one module that is added.
     """
 
-    def __init__(self, config: dict[str, Any] | None = None, **options: Any) -> None:
+    def __init__(self, config: Mapping[str, Any] | None = None, **options: Any) -> None:
         super().__init__()
+        if not isinstance(config, Mapping | None):
+            raise self._error(f"expected a dict of options, got {describe(config)}", TypeError)
         if options := {**(config or {}), **options}:
-            self.add(_columns(**{name: value for name, value in options.items() if value is not None}))
+            given = {name: value for name, value in options.items() if value is not None}
+            self.add(self._checked_by(_checked_columns, given))
 
     @property
     def module(self) -> Module:
@@ -57,6 +63,17 @@ class Inception(Composite):
         return None if skipped(gradient) else gradient[0]
 
 
+def _checked_columns(options: dict[str, Any]) -> DepthConcat:
+    inspect.signature(_columns).bind(**options)
+    for name in "outputSize", "reduceSize", "kernelSize", "kernelStride", "reduceStride":
+        if np.ndim(options.get(name, ())) != 1:
+            raise TypeError(f"{name} must be a list with an entry for each column, got {describe(options[name])}")
+    for name in "transfer", "pool":
+        if not isinstance(options.get(name), Module | None):
+            raise TypeError(f"{name} must be a module, such as nn.ReLU(), got {options[name]!r}")
+    return _columns(**options)
+
+
 def _columns(
     inputSize: int,
     outputSize: Sequence[int],
@@ -65,7 +82,7 @@ def _columns(
     kernelStride: Sequence[int] = (),
     reduceStride: Sequence[int] = (),
     transfer: Module | None = None,
-    batchNorm: bool = True,
+    batchNorm: bool = False,
     padding: bool = True,
     pool: Module | None = None,
     poolSize: int = 3,
@@ -73,7 +90,7 @@ def _columns(
 ) -> DepthConcat:
     count = len(kernelSize)
     if min(len(outputSize), len(reduceSize)) < count:
-        raise ValueError(f"Inception needs an outputSize and a reduceSize for each of its {count} kernel sizes")
+        raise ValueError(f"it needs an outputSize and a reduceSize for each of its {count} kernel sizes")
 
     def entry(values: Sequence[Any], index: int) -> Any:
         return values[index] if index < len(values) else None
@@ -81,7 +98,7 @@ def _columns(
     def convolve(column: Sequential, inputs: Any, outputs: Any, size: int, stride: Any) -> Sequential:
         pad = size // 2 if flag("padding", padding, True) else 0
         column.add(SpatialConvolution(inputs, outputs, size, size, stride or 1, stride or 1, pad, pad))
-        if flag("batchNorm", batchNorm, True):
+        if flag("batchNorm", batchNorm):
             column.add(SpatialBatchNormalization(outputs))
         return column.add(ReLU() if transfer is None else transfer.clone())
 

@@ -21,6 +21,7 @@ class Classification(Criterion):
     _axes: tuple[str, ...] = ("C",)
 
     def __init__(self, weights: Any = None, sizeAverage: bool = True, ignoreIndex: int = -100) -> None:
+        self._refuse_scalar(weights)
         self.weights = weights
         self.sizeAverage = flag("sizeAverage", sizeAverage, True)
         self.ignoreIndex = signed("ignoreIndex", ignoreIndex, -100)

@@ -42,6 +42,11 @@ class Criterion(Component):
     def _also_takes(self, dtype: DType) -> bool:
         return dtype in dtypes.HALVES and self._place[1] == dtypes.float32
 
+    def _refuse_scalar(self, weights: Any) -> None:
+        """A lone True or False is most likely meant for `sizeAverage`, and would count as a weight of 1 or 0."""
+        if weights is not None and np.ndim(weights) == 0:
+            raise self._error(f"weights must be an array or None, got {weights!r}; sizeAverage comes second", TypeError)
+
     def _target(self, input: Array, target: Any) -> Array:
         """Check both, and return the target as an array. A plain number, or on the CPU a list, will do."""
         note(self, Use.FORWARD)

@@ -72,6 +72,7 @@ class BCECriterion(Elementwise):
     weights = Stored(least=dtypes.float32)
 
     def __init__(self, weights: Any = None, sizeAverage: bool = True) -> None:
+        self._refuse_scalar(weights)
         self.weights = weights
         self.sizeAverage = flag("sizeAverage", sizeAverage, True)
 

@@ -174,7 +174,7 @@ class PReLU(Broadcasting):
     def _aligned(self, own: Shape, shape: Shape) -> Shape:
         if self.nOutputPlane and (shape[1:2] or shape) != own:
             raise self._error(f"expected an input of shape (N, {own[0]}, ...) or ({own[0]}), got {shape}")
-        return own + (1,) * (len(shape) - 2)
+        return own + (1,) * (len(shape) - 2) if shape else ()
 
     @staticmethod
     def _share(gradient: Any, x: Any) -> Any:

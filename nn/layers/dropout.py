@@ -21,7 +21,8 @@ class Dropout(InPlace):
     """In training, zeroes each element with probability p and divides the rest by 1 - p.
 
     In evaluate mode it is the identity, unless `stochasticInference` is set. With `v1`, training does not
-    divide and evaluation multiplies by 1 - p.
+    divide and evaluation multiplies by 1 - p. Torch7's fields `stochastic_inference` and `v2`, the opposite of `v1`,
+    work too.
     """
 
     def __init__(
@@ -31,6 +32,22 @@ class Dropout(InPlace):
         self.setp(p)
         self.v1 = flag("v1", v1)
         self.stochasticInference = flag("stochasticInference", stochasticInference)
+
+    @property
+    def v2(self) -> bool:
+        return not self.v1
+
+    @v2.setter
+    def v2(self, v2: bool) -> None:
+        self.v1 = not flag("v2", v2)
+
+    @property
+    def stochastic_inference(self) -> bool:
+        return self.stochasticInference
+
+    @stochastic_inference.setter
+    def stochastic_inference(self, value: bool) -> None:
+        self.stochasticInference = flag("stochastic_inference", value)
 
     def setp(self, p: float) -> Self:
         self.p = probability("Dropout's p", p, 0.5)

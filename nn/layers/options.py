@@ -25,8 +25,8 @@ def optional_count(name: str, value: Any) -> int | None:
 
 
 def sizes_of(layer: Module, sizes: tuple[Any, ...], least: int = -1) -> Shape:
-    """A shape that was given as numbers or as one tuple."""
-    given = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes
+    """A shape that was given as numbers, or as one tuple, list or vector."""
+    given = sizes[0] if len(sizes) == 1 and (isinstance(sizes[0], list | tuple) or np.ndim(sizes[0])) else sizes
     size = tuple(whole("each size", item, least) for item in given)
     if not size or 0 in size or size.count(-1) > 1:
         spare = ", with at most one -1" * (least < 0)

@@ -93,7 +93,7 @@ class Reshape(Reshaping):
     batchMode: bool | None = None
 
     def __init__(self, *sizes: Any, size: Any = None, batchMode: bool | None = None) -> None:
-        if sizes and (sizes[-1] is None or isinstance(sizes[-1], bool)):
+        if sizes and (sizes[-1] is None or isinstance(sizes[-1], bool | np.bool_)):
             sizes, batchMode = sizes[:-1], sizes[-1]
         self.size = sizes_of(self, sizes if size is None else (*sizes, size))
         self.batchMode = None if batchMode is None else flag("batchMode", batchMode)

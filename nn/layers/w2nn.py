@@ -18,7 +18,7 @@ __all__ = ["AuxiliaryLossTable", "InplaceClip01", "LeakyReLU", "ScaleTable"]
 class _Named(Module):
     @classmethod
     def _name(cls) -> str:
-        return f"w2nn.{cls.__name__}"
+        return f"w2nn.{cls.__name__}" if cls.__module__ == __name__ else super()._name()
 
 
 class LeakyReLU(_Named, activation.LeakyReLU):

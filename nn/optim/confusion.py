@@ -19,8 +19,8 @@ class ConfusionMatrix:
     and their means over the classes that were seen, `averageValid` and `averageUnionValid`.
     """
 
-    def __init__(self, nclasses: int | Sequence[Any], classes: Sequence[Any] | None = None) -> None:
-        if isinstance(nclasses, Sequence) and not isinstance(nclasses, str):
+    def __init__(self, nclasses: Any, classes: Any = None) -> None:
+        if (isinstance(nclasses, Sequence) and not isinstance(nclasses, str)) or np.ndim(nclasses):
             classes, nclasses = nclasses, len(nclasses)
         self.nclasses, self.classes = whole("nclasses", nclasses), list(() if classes is None else classes)
         if len(self.classes) not in (0, self.nclasses):

@@ -63,6 +63,10 @@ class Logger:
         self.logscale = flag("state", state)
         return self
 
+    def display(self, state: bool = True) -> Self:
+        """There is nothing to set: `plot` writes a file, and never opens a window."""
+        return self
+
     def plot(self, *names: str) -> Path:
         """Draw these columns, or all, in a file named like the log with ".svg" added. Returns its path."""
         if self.path is None:

@@ -82,13 +82,18 @@ class RNN(Stateful):
         return self.weight
 
     def reset(self, stdv: Number | None = None) -> Self:
-        """Draw the weight uniformly on ±stdv, by default ±1/√hiddenSize. It takes the size that the fields call for."""
+        """Draw the weight uniformly on ±stdv, by default ±1/√hiddenSize, and zero its gradient.
+
+        The weight takes the size that the fields call for.
+        """
         stack = self._stack()
         bound = real("stdv", stdv, 1 / math.sqrt(stack.hidden), least=0)
         if self.weight is None or self.weight.shape != (stack.weights,):
             self.weight = None
             self._removed = {}
             self.weight = np.zeros(stack.weights, np.float32)
+        elif self.gradWeight is not None:
+            self.gradWeight[...] = 0
         uniform(self.weight, -bound, bound)
         return self
 
