@@ -13,7 +13,7 @@ from rich.progress import track
 
 import nn
 import pycudnn
-from command import launch, new_parser, positive
+from command import launch, new_parser, positive, printable
 
 DOCS = Path(__file__).parent.parent / "docs"
 STEPS, BATCH = 32, 32
@@ -103,7 +103,7 @@ def run(options: argparse.Namespace, gpu: bool) -> None:
     guessing = -np.log2(counts / counts.sum())[held_out].mean()
     sample = "".join(map(chr, alphabet[write(net, training[0], 400, put)]))
     (options.out / "sample.txt").write_text(sample, encoding="utf-8")
-    print("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in sample))
+    print(*map(printable, sample.split("\n")), sep="\n")
     print(f"Held-out bits per character: {loss / np.log(2):.2f}, against {guessing:.2f} from frequencies alone")
     print(f"Wrote {options.out / 'sample.txt'}")
 

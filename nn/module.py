@@ -84,7 +84,7 @@ class Module(Component):
 
     def __call__(self, *inputs: Node | Sequence[Node]) -> Node:
         """A node of a graph, which runs this module on a node or a list of nodes. With neither it is an input."""
-        return Node.applying(self, inputs)
+        return Node._applying(self, inputs)
 
     def __neg__(self) -> Node:
         return self()

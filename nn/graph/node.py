@@ -63,7 +63,7 @@ class Node:
         self.children: list[Node] = []
 
     @classmethod
-    def applying(cls, module: Module, arguments: tuple[Any, ...]) -> Self:
+    def _applying(cls, module: Module, arguments: tuple[Any, ...]) -> Self:
         if len(arguments) > 1:
             raise module._error("give several nodes as one list, as in layer([a, b])", TypeError)
         parents = arguments[0] if arguments and isinstance(arguments[0], list | tuple) else arguments

@@ -6,12 +6,13 @@ from functools import cache
 from typing import Any
 
 from pycudnn.cudnn.convolution import DATA_TYPES
+from pycudnn.cudnn.enums import PROPAGATE_NAN
 from pycudnn.cudnn.fixed import FixedDescriptor, lifecycle
 from pycudnn.cudnn.library import declare, handle
 from pycudnn.layout import Shape
 from pycudnn.window import Window
 
-_NHWC, _PROPAGATE_NAN, _MAX_DETERMINISTIC = 1, 1, 3
+_NHWC, _MAX_DETERMINISTIC = 1, 3
 
 
 @cache
@@ -31,7 +32,7 @@ class MaxPooling:
     """One problem, on packed channels-last arrays. Its methods give functions of a CUDA stream."""
 
     def __init__(self, dtype: str, x: Shape, y: Shape, window: Window) -> None:
-        lib, settings = _library(), (_MAX_DETERMINISTIC, _PROPAGATE_NAN, *window.size, *window.padding, *window.stride)
+        lib, settings = _library(), (_MAX_DETERMINISTIC, PROPAGATE_NAN, *window.size, *window.padding, *window.stride)
         self._pooling = FixedDescriptor(lib, "Pooling", "cudnnSetPooling2dDescriptor", *settings)
         self._x, self._y = (
             FixedDescriptor(lib, "Tensor", "cudnnSetTensor4dDescriptor", _NHWC, DATA_TYPES[dtype], *shape)
