@@ -110,7 +110,7 @@ _OTHERS = {
     },
     "LSTM": (lambda: nn.LSTM(4, 3, 2, False, 0.5, True), FRAMES),
     "SpatialCrossEntropyCriterion": (
-        lambda: nn.SpatialCrossEntropyCriterion([1, 2, 3, 4], False, 1),
+        lambda: nn.SpatialCrossEntropyCriterion([1, 2, 3, 4], False),
         IMAGE,
         np.arange(96).reshape(2, 6, 8) % 4,
     ),

@@ -231,7 +231,7 @@ def test_a_link_and_permissions_stay(name, tmp_path):
 
 def test_only_a_file_is_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    for path in tmp_path, tmp_path / "pipe":
+    for path in tmp_path, tmp_path / "pipe", f"{tmp_path}/new/":
         with pytest.raises(ValueError, match="not a file"):
             nn.save(path, 1)
     with pytest.raises(FileNotFoundError, match=r"missing/net'"):

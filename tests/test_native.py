@@ -1,8 +1,10 @@
 """The native format."""
 
 import argparse
+import collections
 import copy
 import dataclasses
+import functools
 import json
 import math
 import pickle
@@ -84,6 +86,22 @@ def rewrite(path, change):
 def test_a_value_keeps_its_type(value, again):
     loaded = again(value)
     assert type(loaded) is type(value) and repr(loaded) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("value", "described"),
+    [
+        (np.float32, {"type": "float32"}),
+        (ml_dtypes.bfloat16, {"type": "bfloat16"}),
+        (slice(1, None, -1), {"slice": [1, None, -1]}),
+        (range(3), {"range": [0, 3, 1]}),
+        (complex(1, math.inf), {"complex": [1.0, {"float": "inf"}]}),
+        (frozenset("a"), {"frozenset": ["a"]}),
+    ],
+    ids=ascii,
+)
+def test_a_value_is_described_as_the_manual_says(value, described, again, path):
+    assert repr(again(value)) == repr(value) and description_of(path)["root"] == described
 
 
 def test_options_from_argparse(again, tmp_path):
@@ -193,6 +211,12 @@ def test_settings_survive(again):
     assert first.gradInput is None and first.bias is None and first._fastest and first._modes == net.get(0)._modes
     assert loaded.get(5).ceil_mode and loaded.get(6).gradBias is None and loaded.get(6).bias is not None
     assert loaded.forward(np.ones((2, 3, 8, 8), np.float32)).dtype == ml_dtypes.bfloat16
+
+
+def test_skipped_gradients_stay_skipped(again, path, rng):
+    layer, x = again(nn.Interpolation().skipGradients("flow")), [normal(rng, 1, 2, 3, 3), normal(rng, 1, 2, 3, 3)]
+    assert [gradient is None for gradient in layer.backward(x, layer.forward(x))] == [False, True]
+    assert description_of(path)["objects"][0]["fields"] == {"skipped": {"tuple": ["flow"]}}
 
 
 @pytest.mark.gpu
@@ -322,6 +346,57 @@ def test_a_class_can_leave_fields_out(again):
     assert vars(again(layer)).keys() == {"_place", "_slots", "_offset"}
 
 
+def test_state_that_could_not_come_back_is_refused(path):
+    class Slotted(nn.Module):
+        __slots__ = ("gain",)
+
+    class Packing(nn.Module):
+        def __getstate__(self):
+            return {"packed": 1}
+
+    for layer, message in (Slotted(), "__dict__"), (Packing(), "__getstate__"):
+        with pytest.raises(TypeError, match=message):
+            nn.save(path, layer)
+    for name in "forward", "_accept", "_results", "__doc__", "modes":
+        setattr(layer := nn.SpatialConvolution(1, 1, 1, 1), name, 1)
+        for target in path, path.with_suffix(".t7"):
+            with pytest.raises(TypeError, match=f"attribute {name} has the name"):
+                nn.save(target, layer)
+
+
+@pytest.mark.parametrize("name", ["forward", "_accept", "_results", "_spare", "_branching", "forwardnodes"])
+def test_a_file_sets_no_method_and_nothing_private(name, path):
+    nn.save(path, nn.gModule([start := nn.Tanh()()], [start]))
+    rewrite(path, setting("objects", 0, "fields", name, to=1))
+    with pytest.raises(nn.FormatError, match=f"reserved name {name}"):
+        nn.load(path)
+
+
+def test_a_cached_property_is_a_field(again):
+    @nn.register
+    class Lazy(nn.Module):
+        @functools.cached_property
+        def table(self):
+            return [1]
+
+    (layer := Lazy()).table.append(2)
+    assert again(layer).table == [1, 2]
+
+
+def test_an_unknown_class_that_is_no_module_loses_nothing(path, monkeypatch):
+    fields = {"cuda": True, "cuda_": 1, "modules": ["a"], "weight": 0.5, "bias": np.array([2**40 + 1]), "_place": "x"}
+    fields |= {"output": "runs", "gradInput": 2, "typename": "y", "rate": 0.1}
+    Options = nn.register(type("Options", (), {}))
+    vars(options := Options()).update(fields)
+    nn.save(path, options)
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="Options"):
+        patch.setattr(classes, "_registered", {})
+        unknown = nn.load(path)
+    assert (unknown.typename, unknown.rate, unknown.weight_, unknown.cuda__) == ("Options", 0.1, 0.5, True)
+    nn.save(path, unknown.clone())
+    assert vars(nn.load(path)) == fields
+
+
 def test_a_confusion_matrix(again):
     matrix = nn.optim.ConfusionMatrix(["cat", "dog"])
     matrix.batchAdd(np.float32([[1, 0], [1, 0]]), np.array([0, 1]))
@@ -359,7 +434,9 @@ def test_what_cannot_be_saved_is_named(path):
     loop.modules.append(loop)
     for value, error, message in [
         ({"net": net}, TypeError, r"function \(at net.modules.2.hook\)"),
-        ([object()], TypeError, "object.*nn.register"),
+        ([type("Mine", (), {})()], TypeError, "Mine.*nn.register"),
+        (collections.Counter(), TypeError, "Counter: use plain data$"),
+        (frozenset([(1,)]), TypeError, "only numbers and strings"),
         (np.array(["a"]), TypeError, "type <U1"),
         (np.array([None]), TypeError, "type object"),
         (np.ma.masked_array([1], [True]), TypeError, "MaskedArray"),

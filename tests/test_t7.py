@@ -6,6 +6,7 @@ import math
 import pickle
 import struct
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -310,6 +311,7 @@ def test_an_unknown_class_keeps_its_fields_and_can_be_registered(load, path):
 
 def test_users_fields_on_our_classes(load, path):
     fields = {"w2nn_offset": 7, "name": "up", "size": 3, "_slots": 1, "labels": ["a", "b"], "mean": np.ones(2)}
+    fields |= {"lua_version": 5.1, "_spare": 1, "_clear": 1}
     net = load(lua.instance("nn.Sequential", modules=[linear()], **fields))
     nn.save(path, net)
     assert {name for name, _ in fields_by_class(path)["nn.Sequential", 1]} >= fields.keys()
@@ -362,6 +364,23 @@ def test_one_module_at_two_places_runs(load, rng):
     net = load(lua.instance("nn.Sequential", modules=[layer, struct.pack("<ii", 4, 5)]))
     close(passes(net, *np.ones((2, 2), np.float32))[:2], [np.array([6, 6])] * 2)
     assert net.get(0).weight is net.get(1).weight and net.getParameters()[0].size == 8
+
+
+@pytest.mark.parametrize("planes", [2, 3])
+def test_an_old_volumetric_full_convolution(planes, load, rng):
+    layer, x = nn.VolumetricFullConvolution(2, planes, 3, 3, 3, padT=1, padW=0, padH=1), normal(rng, 1, 2, 3, 3, 3)
+    sizes = {"nInputPlane": 2, "nOutputPlane": planes, "kT": 3, "kW": 3, "kH": 3, "pT": 1, "pW": 0, "pH": 1}
+    arrays = {"weight": layer.weight.swapaxes(0, 1).copy(), "bias": layer.bias}
+    close(load(lua.instance("nn.VolumetricFullConvolution", **sizes, **arrays)).forward(x), layer.forward(x), 1e-6)
+
+
+def test_what_cudnn_torch_left_in_a_convolution_is_dropped(load):
+    left = {"weight": np.ones((2, 3)), "scaleT": np.ones(1), "input_slice": np.ones(9), "stride": [1, 1]}
+    for layer in (
+        load(lua.instance("nn.SpatialConvolution", nInputPlane=3, nOutputPlane=2, kW=1, kH=1, **left)),
+        load(lua.instance("cudnn.TemporalConvolution", inputFrameSize=3, outputFramesize=2, kH=1, **left)),
+    ):
+        assert layer.weight.shape[0] == 2 and not vars(layer).keys() & {*left, "outputFramesize"}
 
 
 # Projects' own classes, with the fields that their files have
@@ -565,10 +584,65 @@ def test_what_torch7_lacks_is_refused_by_name(path):
         (np.ones(2, np.uint64), "uint64"),
         ({None: 1}, "key None"),
         ({1, 2}, "set"),
+        (np.ma.masked_array([1], [True]), "MaskedArray"),
+        ({"lossScaler": nn.optim.LossScaler()}, "LossScaler.*native format"),
     ]:
         with pytest.raises(TypeError, match=message):
             nn.save(path, value)
     assert not path.exists()
+
+
+def half_a_split():
+    start = nn.SplitTable(0)()
+    return nn.gModule([start], [start.split(2)[0]])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        *[
+            (partial(getattr(nn, name), *arguments), "must not be negative")
+            for name, *arguments in [
+                *[(name, -1) for name in ("Concat", "DepthConcat", "Squeeze", "Unsqueeze", "NarrowTable")],
+                *[("Parallel", 0, -1), ("Transpose", (0, -1)), ("Replicate", 2, -1), ("NarrowTable", 0, -1)],
+                ("Padding", -1, 2),
+            ]
+        ],
+        *[
+            (partial(getattr(nn, f"{name}Criterion"), ignoreIndex=255), "no ignoreIndex")
+            for name in ("SpatialClassNLL", "SpatialCrossEntropy", "VolumetricCrossEntropy")
+        ],
+        (lambda: nn.cudnn.SpatialBatchNormalization(2, affine=False), "needs a weight and a bias"),
+        (lambda: nn.VolumetricAveragePooling(3, 3, 3, padW=1).setCountExcludePad(), "padding out"),
+        (half_a_split, "every item of a split"),
+    ],
+)
+def test_an_option_that_torch7_lacks_is_refused(make, message, path):
+    with pytest.raises(TypeError, match=f"{message}.*native format"):
+        nn.save(path, make())
+
+
+def written(module, path):
+    nn.save(path, module)
+    with open(path, "rb") as file:
+        return parse(file, False)
+
+
+def test_what_cudnn_torch_reads_of_its_classes(path):
+    for cls, algorithm in (nn.cudnn.VolumetricSoftMax, "ACCURATE"), (nn.cudnn.VolumetricLogSoftMax, "LOG"):
+        inner = written(cls(), path).table.named()["ssm"]
+        assert (inner.name, inner.table.named()["algorithm"]) == ("cudnn.SpatialSoftMax", f"CUDNN_SOFTMAX_{algorithm}")
+        assert vars(nn.load(path)) == vars(cls()) | {"_place": (None, np.float32)}
+    for kind, rank in ("", 2), ("Spatial", 4), ("Volumetric", 5):
+        layer = getattr(nn.cudnn, f"{kind}BatchNormalization")(3)
+        assert written(layer, path).table.named()["iSize"].array.size == rank
+
+
+def test_only_cudnn_torch_pads_a_volumes_averages(path):
+    assert written(nn.VolumetricAveragePooling(2, 2, 2), path).name == "nn.VolumetricAveragePooling"
+    for layer in nn.VolumetricAveragePooling(2, 2, 2).ceil(), nn.VolumetricAveragePooling(2, 2, 2, padT=1):
+        assert written(layer, path).name == "cudnn.VolumetricAveragePooling"
+        close(nn.load(path).forward(x := np.arange(27, dtype=np.float32).reshape(1, 3, 3, 3)), layer.forward(x))
 
 
 def test_opencv_runs_a_net_that_we_wrote(path, rng):

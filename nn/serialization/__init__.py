@@ -1,5 +1,6 @@
 """Saving and loading: the native format, and Torch7's .t7."""
 
+import io
 import os
 import warnings
 from typing import Any, BinaryIO, NamedTuple
@@ -51,7 +52,7 @@ def load(path: Path) -> Any:
 def examine(path: Path) -> Contents:
     with open(os.fspath(path), "rb") as file:
         try:
-            return read(file)
+            return read(file if file.seekable() else io.BytesIO(file.read()))
         except FormatError as error:
             raise FormatError(f"cannot load {shown(os.fspath(path), 1000)}: {error}") from error.__cause__
 

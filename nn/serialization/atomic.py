@@ -13,7 +13,7 @@ from typing import BinaryIO
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once the block has ended and the bytes are on the disk."""
     target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
+    if os.fspath(path).endswith(os.sep) or (target.exists() and not target.is_file()):
         raise ValueError(f"cannot save to {os.fspath(path)}: it is a folder or a device, not a file")
     partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
     try:

@@ -20,6 +20,9 @@ _registered_names: dict[type, str] = {}
 class Unknown(Module):
     """An object whose class is not registered. It has the file's fields, and fails only when it is run."""
 
+    #: The file's names of the fields that could not keep them.
+    _renamed: dict[str, str] = {}  # noqa: RUF012
+
     def __init__(self, typename: str, is_users: bool = True) -> None:
         self._typename = typename
         #: False for a class of a later release.
@@ -53,15 +56,17 @@ def register(cls: Any, name: str | None = None) -> Any:
         return lambda decorated: register(decorated, cls)
     if not isinstance(cls, type) or not isinstance(name, str | None):
         raise TypeError(f"register takes a class and perhaps a name, got {cls!r} and {name!r}")
-    if cls.__new__ is not object.__new__ or not cls.__dictoffset__ or any(_has_slots(base) for base in cls.__mro__):
+    if not is_registrable(cls):
         raise TypeError(f"cannot register {cls.__name__}: only classes whose state is all in `__dict__` can be saved")
     _registered[name or cls.__name__] = cls
     _registered_names[cls] = name or cls.__name__
     return cls
 
 
-def _has_slots(cls: type) -> bool:
-    return bool(vars(cls).get("__slots__"))
+def is_registrable(cls: type) -> bool:
+    """Whether all its state is in `__dict__`."""
+    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+    return cls.__new__ is object.__new__ and bool(cls.__dictoffset__) and not has_slots
 
 
 @cache
@@ -69,9 +74,8 @@ def own_classes() -> dict[str, type]:
     """Our classes under their public names, so that moving one to another source file changes no file."""
     found: dict[str, type] = {"lua.Function": LuaFunction, "optim.LossScaler": nn.optim.LossScaler}
     found |= {"optim.ConfusionMatrix": nn.optim.ConfusionMatrix, "nn.SpatialClassifier": SpatialClassifier}
-    spaces = {"nn": nn} | {name: getattr(nn, name, None) for name in ("cudnn", "w2nn")}
-    for prefix, space in spaces.items():
-        for name in getattr(space, "__all__", ()):
+    for prefix, space in {"nn": nn, "cudnn": nn.cudnn, "w2nn": nn.w2nn}.items():
+        for name in space.__all__:
             cls = getattr(space, name)
             if isinstance(cls, type) and issubclass(cls, Component) and cls is not Unknown:
                 found[f"{prefix}.{name}"] = cls

@@ -35,15 +35,11 @@ _KINDS = {
 }
 
 
-def looks_like(head: bytes) -> str | None:
-    """The kind of a file that starts so, if it is a well-known one."""
-    return next((kind for start, kind in _KINDS.items() if re.match(start, head, re.DOTALL)), None)
-
-
 def description(head: bytes) -> str:
-    """The same, or else what can be said of the bytes."""
-    if kind := looks_like(head):
-        return kind
+    """The kind of a file that starts so, if it is a well-known one; or else what can be said of the bytes."""
+    for start, kind in _KINDS.items():
+        if re.match(start, head, re.DOTALL):
+            return kind
     if not head.strip(b"\0"):
         return "nothing but zeros at its start, as an unfinished download leaves"
     if not re.search(rb"[\0-\x08\x0e-\x1a]", head):

@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from nn.layers.connected import SpatialConvolutionMap
 from nn.layers.convolution import Convolution
 from nn.layers.gabor import SpatialGaborConvolution
 from nn.layers.pooling import SpatialMaxPooling
+from nn.layers.warping import FlowLayer
 from nn.module import Module
 from nn.moving import sharers
 from nn.recurrent.layers import RNN
-from nn.serialization.classes import Unknown
+from nn.serialization.classes import Unknown, is_registrable
 from nn.serialization.errors import FormatError, shown
 from nn.serialization.views import is_expanded
 from pycudnn import layout
@@ -25,13 +27,15 @@ from pycudnn import layout
 #: Our private and scratch attributes, with the name that each has in a file, or None if it is left out. Renaming
 #: one in the source changes only the left side.
 _PRIVATE: dict[type, dict[str, str | None]] = {
-    Component: dict.fromkeys(["_place", "_autocast", "_slots", "_removed", "_moves", "_buffers", "_flat"]),
+    Component: dict.fromkeys(["_place", "_autocast", "_slots", "_removed", "_moves", "_buffers", "_flat"])
+    | dict.fromkeys(["_spare", "_protected"]),
     Convolution: {"_fastest": "fastest_mode", "_modes": "modes"},
     SpatialConvolutionMap: {"_table": "connTable", "_expansion": None, "_contraction": None},
     SpatialMaxPooling: dict.fromkeys(["iheight", "iwidth"]),
+    FlowLayer: {"_skipped": "skipped"},
     RNN: dict.fromkeys(["_posed", "_has_trail"]),
     SpatialGaborConvolution: {"_scale": "nScale"},
-    Unknown: dict.fromkeys(["_typename", "_is_users"]),
+    Unknown: dict.fromkeys(["_typename", "_is_users", "_renamed"]),
 }
 
 
@@ -40,8 +44,21 @@ def plain(value: Any) -> Any:
     return value._plain() if hasattr(type(value), "_plain") and issubclass(type(value), Module) else value
 
 
-def _private(instance: object) -> dict[str, str | None]:
-    return {own: saved for cls in type(instance).__mro__ for own, saved in _PRIVATE.get(cls, {}).items()}
+@lru_cache(1024)
+def _private(cls: type) -> dict[str, str | None]:
+    return {own: saved for base in cls.__mro__ for own, saved in _PRIVATE.get(base, {}).items()}
+
+
+@lru_cache(1024)
+def _reserved(cls: type) -> frozenset[str]:
+    """Its methods, and the private attributes of our classes."""
+    taken: dict[str, bool] = {}
+    for base in reversed(cls.__mro__):
+        is_ours = base.__module__.startswith("nn.")
+        for name, attribute in vars(base).items():
+            is_method = inspect.isroutine(attribute) and (is_ours or not isinstance(attribute, cached_property))
+            taken[name] = is_method or (is_ours and name.startswith("_"))
+    return frozenset(name for name, is_taken in taken.items() if is_taken).union(_private(cls))
 
 
 def fields_of(instance: Any) -> dict[str, Any]:
@@ -52,7 +69,7 @@ def fields_of(instance: Any) -> dict[str, Any]:
         state = Component.__getstate__(instance)
         state = {name: value for name, value in state.items() if not isinstance(wanted, dict) or name in wanted}
         state |= {name: slot.value for name, slot in instance._slots.items()}
-    private = _private(instance)
+    private = _private(instance.__class__) | (instance._renamed if isinstance(instance, Unknown) else {})
     fields = {saved: value for name, value in state.items() if (saved := private.get(name, name)) is not None}
     if isinstance(instance, Convolution) and "_modes" in state:  # a candidate belongs to one card and one cuDNN
         fields["modes"] = {operation: mode for operation, mode in instance._modes.items() if isinstance(mode, int)}
@@ -64,8 +81,27 @@ def fields_of(instance: Any) -> dict[str, Any]:
     return fields
 
 
-def is_reserved(instance: object, name: str) -> bool:
-    return name in _private(instance) or name.startswith("__")
+def is_reserved(instance: Any, name: str) -> bool:
+    """Whether a file may not set this field. A dict's fields are its items, which hide nothing."""
+    return not isinstance(instance, dict) and (name.startswith("__") or name in _reserved(instance.__class__))
+
+
+def why_unsavable(instance: Any) -> str | None:
+    """The reason, if a file could not give this object its state back."""
+    if isinstance(instance, dict):
+        return None
+    if not is_registrable(type(instance)):
+        return "only classes whose state is all in `__dict__` can be saved"
+    private, state = _private(instance.__class__), vars(instance)
+    if isinstance(instance, Component):
+        state, wanted = Component.__getstate__(instance), instance.__getstate__()
+        if not isinstance(wanted, dict) or not wanted.keys() <= {*vars(instance), "gradInput"}:
+            return "its __getstate__ may only leave attributes out, as loading never calls __setstate__"
+        state = wanted.keys() & state.keys()
+    for name in state:
+        if name not in private and (is_reserved(instance, name) or name in private.values()):
+            return f"its attribute {shown(name)} has the name of a method, or one that nn keeps for itself"
+    return None
 
 
 def stored_field(instance: object, name: str) -> Stored | None:
@@ -91,7 +127,21 @@ class Restorer:
         elif isinstance(instance, dict):
             instance[name] = value
         else:
-            vars(instance)[next((own for own, saved in _private(instance).items() if saved == name), name)] = value
+            private = _private(instance.__class__)
+            vars(instance)[next((own for own, saved in private.items() if saved == name), name)] = value
+
+    def assign_unknown(self, instance: Unknown, fields: dict[str, Any]) -> None:
+        """Its class may be no module, so a field that a module cannot have gets a `_` after its name."""
+        renamed = {}
+        for name, value in fields.items():
+            if _suits_a_module(instance, name, value):
+                self.assign(instance, name, value)
+                continue
+            own = name.lstrip("_") + "_"
+            while own in fields or own in vars(instance):
+                own += "_"
+            vars(instance)[own], renamed[own] = value, name
+        instance._renamed = renamed
 
     def _slot(self, component: Component, name: str, stored: Stored, array: Any) -> Slot:
         if not isinstance(array, np.ndarray):
@@ -103,6 +153,16 @@ class Restorer:
             usable = array.dtype == dtype and not layout.may_repeat(array.shape, steps_of(array))
             self._slots[key] = Slot(array if usable else array.astype(dtype), component._place, stored.least)
         return self._slots[key]
+
+
+def _suits_a_module(module: Module, name: str, value: Any) -> bool:
+    if stored := stored_field(module, name):
+        return isinstance(value, np.ndarray) and value.dtype == at_least(stored.least, module._place[1])
+    if name == "modules":
+        return isinstance(value, list | tuple) and all(isinstance(item, Module) for item in value)
+    if name == "gradInput":
+        return value is None
+    return name not in ("output", "typename") and not is_reserved(module, name)
 
 
 def refuse_expanded(name: str, array: np.ndarray) -> None:

@@ -13,10 +13,11 @@ from nn.arrays import Array
 from nn.component import Component
 from nn.flat import current_flat
 from nn.module import Module
-from nn.serialization.classes import is_users, name_of
+from nn.serialization.classes import is_registrable, is_users, name_of
+from nn.serialization.errors import shown
 from nn.serialization.lua import LuaKey
 from nn.serialization.native.container import CODES
-from nn.serialization.state import fields_of, plain
+from nn.serialization.state import fields_of, plain, why_unsavable
 from nn.serialization.trail import Trail, dotted, refusal
 from nn.serialization.tree import children_first
 from nn.serialization.views import MOST_AXES, Storage, views_of
@@ -56,6 +57,18 @@ class Describer:
             return {"scalar": [self._type_name(value.dtype, trail), self._value(value.item(), trail)]}
         if isinstance(value, np.dtype):
             return {"dtype": self._type_name(value, trail)}
+        if isinstance(value, type) and any(value is dtype.type for dtype in CODES):
+            return {"type": np.dtype(value).name}
+        if kind is complex:
+            return {"complex": [self._value(part, trail) for part in (value.real, value.imag)]}
+        if kind in (slice, range):
+            return {
+                kind.__name__: [self._value(part, trail, depth + 1) for part in (value.start, value.stop, value.step)]
+            }
+        if kind is frozenset:
+            if not all(isinstance(item, int | float | str | bytes | None) for item in value):
+                raise refusal("this frozenset", trail, "it may hold only numbers and strings; use a set")
+            return {"frozenset": [self._value(item, trail) for item in value]}
         if kind is LuaKey:
             return {"key": self._value(value.value, trail, depth + 1)}
         if kind is tuple:
@@ -93,8 +106,11 @@ class Describer:
             return {"namespace": self._fields(value, trail)}
         name = name_of(value) or (kind.__name__ if isinstance(value, Component) else None)
         if name is None:
-            advice = "a file holds no code" if callable(value) else "use plain data, or pass its class to nn.register"
-            raise refusal(f"a value of type {kind.__name__}", trail, advice)
+            advice = "use plain data" + ", or pass its class to nn.register" * is_registrable(kind)
+            is_code = callable(value) and not is_registrable(kind)
+            raise refusal(f"a value of type {kind.__name__}", trail, "a file holds no code" if is_code else advice)
+        if reason := why_unsavable(value):
+            raise refusal(shown(name), trail, reason)
         record: dict[str, Any] = {"class": name, "fields": self._fields(value, trail)}
         if is_users(value):
             record["user"] = True

@@ -7,7 +7,7 @@ import numpy as np
 
 from nn.component import Component
 from nn.flat import adopt_flat
-from nn.serialization.classes import blank, class_named
+from nn.serialization.classes import Unknown, blank, class_named
 from nn.serialization.errors import FormatError
 from nn.serialization.lua import LuaKey
 from nn.serialization.native.container import CODES
@@ -36,10 +36,14 @@ class Rebuilder:
         """The value, and the objects of classes within it."""
         instances = [pair for pair in zip(self._objects, self._records) if "class" in pair[1]]
         for value, record in instances:  # first, since a class may hash its fields
-            for name, field in record["fields"].items():
-                self._restorer.assign(value, name, self._value(field))
+            if not isinstance(value, Unknown):
+                for name, field in self._fields(record["fields"]).items():
+                    self._restorer.assign(value, name, field)
         for value, record in zip(self._objects, self._records):
             self._fill(value, record)
+        for value, record in instances:  # last, since what a list holds decides its field's name
+            if isinstance(value, Unknown):
+                self._restorer.assign_unknown(value, self._fields(record["fields"]))
         children_first(self._objects)
         note_sharers([value for value in self._objects if isinstance(value, Component)])
         for value, record in instances:
@@ -76,7 +80,10 @@ class Rebuilder:
         elif isinstance(value, dict):
             value.update((self._value(key), self._value(item)) for key, item in record["dict"])
         elif isinstance(value, SimpleNamespace):
-            vars(value).update((name, self._value(item)) for name, item in record["namespace"].items())
+            vars(value).update(self._fields(record["namespace"]))
+
+    def _fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._value(field) for name, field in fields.items()}
 
     def _value(self, value: Any, depth: int = 0) -> Any:
         if not isinstance(value, dict | list):
@@ -88,6 +95,16 @@ class Rebuilder:
                 return self._objects[number]
             case {"tuple": list(items)}:
                 return tuple(self._value(item, depth + 1) for item in items)
+            case {"frozenset": list(items)}:
+                return frozenset(self._value(item, depth + 1) for item in items)
+            case {"slice": [_, _, _] as items}:
+                return slice(*(self._value(item, depth + 1) for item in items))
+            case {"range": [int(start), int(stop), int(step)]}:
+                return range(start, stop, step)
+            case {"complex": [_, _] as parts}:
+                return complex(*(self._value(part, depth + 1) for part in parts))
+            case {"type": str(name)}:
+                return _TYPES[name].type
             case {"float": "nan" | "inf" | "-inf" as text}:
                 return float(text)
             case {"bytes": str(text)}:

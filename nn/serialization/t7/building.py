@@ -84,7 +84,7 @@ class Builder:
         hides = hasattr(attribute, "__get__") and not (stored_field(instance, name) and isinstance(value, np.ndarray))
         if name == "modules" and not is_ours:
             hides = not isinstance(value, list) or not all(isinstance(item, Module) for item in value)
-        if hides or is_reserved(instance, name) or (name.startswith("_") and hasattr(instance, name)):
+        if hides or is_reserved(instance, name):
             if isinstance(value, LuaFunction):
                 owner = shown(name_of(instance))
                 self.cautions[f"a Lua function replaced the method {shown(name)} of {owner}; it is not run"] = None

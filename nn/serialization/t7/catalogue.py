@@ -1,6 +1,7 @@
 """A recipe for each class that a .t7 file can hold, under its name there."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from nn.serialization.t7 import graph, hooks
@@ -11,12 +12,17 @@ TENSOR, TABLE = Blank.TENSOR, Blank.TABLE
 _SAME = Recipe()
 _FROM_LIST = Recipe(made={"gradInput": TABLE})
 _LIST_TO_LIST = Recipe(made={"output": TABLE, "gradInput": TABLE})
-_CONCAT = Recipe(("dimension",), made={"outputSize": Blank.SIZES}, stale="size")
+_CONCAT = Recipe(("dimension",), "dimension", made={"outputSize": Blank.SIZES}, stale="size")
 _REDUCTION = Recipe(("dimension",))
+#: What cudnn.torch's layers remember of their last input and algorithm. `convert` leaves it on nn's too.
+_PLANS = (
+    "iSize oSize nElem autotunerHash convDescData input_slice output_slice input_offset output_offset weight_offset "
+    "pad stride dilation extraBuffer extraBufferSizeInBytes fmode bdmode bwmode algorithm scaleT nDim"
+)
 _CONVOLUTION = Recipe(
     sizes="nInputPlane nOutputPlane kT kW kH",
     made={"finput": TENSOR, "fgradInput": TENSOR},
-    stale="ones fgradWeight",
+    stale=f"ones fgradWeight {_PLANS}",
     read=hooks.read_convolution,
     write=hooks.write_convolution,
 )
@@ -24,7 +30,7 @@ _MAX_POOLING = Recipe(made={"indices": Blank.LONGS}, stale="itime iheight iwidth
 _AVERAGE_POOLING = Recipe(settings="ceil_mode count_include_pad")
 _UPSAMPLING = Recipe(made={"inputSize": Blank.FOUR_SIZES, "outputSize": Blank.FOUR_SIZES})
 _BATCH_NORM = Recipe(
-    stale="save_mean save_std nDim buffer buffer2 centered std normalized",
+    stale="save_mean save_std nDim buffer buffer2 centered std normalized scaleT",
     settings="train",
     read=hooks.read_batch_norm,
     write=hooks.write_batch_norm,
@@ -54,7 +60,12 @@ _NN = {
     "ConcatTable": Recipe(made={"output": TABLE}),
     "ParallelTable": _LIST_TO_LIST,
     **_each("Concat DepthConcat", _CONCAT),
-    "Parallel": Recipe(("inputDimension", "outputDimension"), made={"totalOutputSize": Blank.SIZES}, stale="size"),
+    "Parallel": Recipe(
+        ("inputDimension", "outputDimension"),
+        "inputDimension outputDimension",
+        made={"totalOutputSize": Blank.SIZES},
+        stale="size",
+    ),
     "MapTable": replace(_LIST_TO_LIST, stale="module sharedparams", read=hooks.read_map, write=hooks.write_map),
     "gModule": Recipe(read=graph.read, write=graph.write, constructed=False),
     # Tables
@@ -71,7 +82,7 @@ _NN = {
     "JoinTable": Recipe(("dimension",), made={"gradInput": TABLE, "size": Blank.SIZES}),
     "SplitTable": Recipe(("dimension",)),
     "SelectTable": replace(_FROM_LIST, indices=("index",)),
-    "NarrowTable": replace(_LIST_TO_LIST, indices=("offset",)),
+    "NarrowTable": replace(_LIST_TO_LIST, indices=("offset",), unsigned="offset length"),
     "FlattenTable": Recipe(made={"output": TABLE, "gradInput": TABLE, "input_map": TABLE}),
     **_each("MM DotProduct", Recipe(made={"gradInput": Blank.TENSORS}, stale="buffer")),
     "PairwiseDistance": Recipe(
@@ -81,13 +92,13 @@ _NN = {
     **_each("Identity Contiguous SpatialZeroPadding SpatialReflectionPadding SpatialReplicationPadding", _SAME),
     "View": Recipe(stale="numElements", write=hooks.write_view),
     "Reshape": Recipe(stale="nelement batchsize", write=hooks.write_reshape),
-    "Squeeze": Recipe(("dim",)),
-    "Unsqueeze": Recipe(("pos",)),
-    "Replicate": Recipe(("dim",)),
-    "Transpose": Recipe(("permutations",)),
+    "Squeeze": Recipe(("dim",), "dim"),
+    "Unsqueeze": Recipe(("pos",), "pos"),
+    "Replicate": Recipe(("dim",), "dim"),
+    "Transpose": Recipe(("permutations",), "permutations"),
     "Narrow": Recipe(("dimension", "index"), arguments={"index": "offset"}),
     "Select": Recipe(("dimension", "index")),
-    "Padding": Recipe(("dim", "index"), made={"outputSize": Blank.SIZES}),
+    "Padding": Recipe(("dim", "index"), "dim index", made={"outputSize": Blank.SIZES}),
     "PixelShuffle": Recipe(stale="upscaleFactorSquared", write=hooks.write_pixel_shuffle),
     # Pointwise layers and reductions
     **_each("Abs Exp Square Tanh Sigmoid ELU LeakyReLU ReLU6", _SAME),
@@ -132,7 +143,8 @@ _NN = {
         takes_indices=True,
     ),
     **_each("SpatialConvolution SpatialConvolutionMM SpatialDilatedConvolution SpatialFullConvolution", _CONVOLUTION),
-    **_each("VolumetricConvolution VolumetricDilatedConvolution VolumetricFullConvolution", _CONVOLUTION),
+    **_each("VolumetricConvolution VolumetricDilatedConvolution", _CONVOLUTION),
+    "VolumetricFullConvolution": replace(_CONVOLUTION, read=hooks.read_volumetric_full),
     "TemporalConvolution": Recipe(sizes="inputFrameSize outputFrameSize kW kH", write=hooks.write_always_biased),
     "SpatialSubSampling": Recipe(sizes="nInputPlane", write=hooks.write_always_biased),
     "SpatialConvolutionMap": Recipe(
@@ -162,17 +174,12 @@ _NN = {
     **_each("AbsCriterion MSECriterion SmoothL1Criterion DistKLDivCriterion BCECriterion", _LOSS),
     **_each("MarginCriterion HingeEmbeddingCriterion", _LOSS),
     "CosineEmbeddingCriterion": Recipe(made={"gradInput": Blank.TENSORS}, stale="buffer w1 w22 w w32"),
-    **_each("ClassNLLCriterion SpatialClassNLLCriterion", _LIKELIHOOD),
+    "ClassNLLCriterion": _LIKELIHOOD,
+    "SpatialClassNLLCriterion": replace(_LIKELIHOOD, write=hooks.write_spatial_likelihood),
     "CrossEntropyCriterion": replace(_CROSS_ENTROPY, write=hooks.write_cross_entropy),
     "MultiCriterion": Recipe(read=hooks.read_combined, write=hooks.write_multi),
     "ParallelCriterion": replace(_FROM_LIST, read=hooks.read_combined),
 }
-
-#: What cudnn.torch's layers remember of their last input and algorithm. `convert` leaves it on nn's too.
-_PLANS = (
-    "iSize oSize nElem autotunerHash convDescData input_slice output_slice input_offset output_offset weight_offset "
-    "pad stride dilation extraBuffer extraBufferSizeInBytes fmode bdmode bwmode algorithm"
-)
 
 
 def _cudnn(name: str, sizes: Blank = Blank.FOUR_SIZES, made: Any = (), **changes: Any) -> Recipe:
@@ -189,6 +196,11 @@ def _activation(name: str, mode: str, **made: Any) -> Recipe:
 def _softmax(algorithm: str) -> Recipe:
     made = {"algorithm": f"CUDNN_SOFTMAX_{algorithm}"}
     return _cudnn("SoftMax", made=made, stale="", settings="mode", read=hooks.read_cudnn_softmax)
+
+
+def _volumetric_softmax(algorithm: str) -> Recipe:
+    write = partial(hooks.write_volumetric_softmax, f"CUDNN_SOFTMAX_{algorithm}")
+    return Recipe(settings="mode", read=hooks.read_volumetric_softmax, write=write)
 
 
 def _average(name: str, sizes: Blank) -> Recipe:
@@ -215,7 +227,8 @@ _CUDNN = {
     "TemporalConvolution": _cudnn(
         "TemporalConvolution",
         made={"dW": 1, "padW": 0, "groups": 1},
-        stale="buffer nInputPlane nOutputPlane kW",
+        stale="buffer nInputPlane nOutputPlane kW outputFramesize",
+        read=hooks.read_cudnn_temporal,
         write=hooks.write_cudnn_temporal,
     ),
     "SpatialMaxPooling": _cudnn("SpatialMaxPooling"),
@@ -226,11 +239,15 @@ _CUDNN = {
     "ClippedReLU": replace(_activation("ReLU", "CLIPPED_RELU"), ours="nn.ClippedReLU"),
     "Tanh": _activation("Tanh", "TANH", inplace=False),
     "Sigmoid": _activation("Sigmoid", "SIGMOID", inplace=False),
-    **_each("SoftMax SpatialSoftMax VolumetricSoftMax", _softmax("ACCURATE")),
-    **_each("LogSoftMax SpatialLogSoftMax VolumetricLogSoftMax", _softmax("LOG")),
+    **_each("SoftMax SpatialSoftMax", _softmax("ACCURATE")),
+    **_each("LogSoftMax SpatialLogSoftMax", _softmax("LOG")),
+    "VolumetricSoftMax": _volumetric_softmax("ACCURATE"),
+    "VolumetricLogSoftMax": _volumetric_softmax("LOG"),
     **{
-        f"{kind}BatchNormalization": _cudnn("BatchNormalization", sizes, arguments={"nOutput": "nFeature"})
-        for kind, sizes in [("", Blank.FOUR_SIZES), ("Spatial", Blank.FOUR_SIZES), ("Volumetric", _FIVE)]
+        f"{kind}BatchNormalization": _cudnn(
+            "BatchNormalization", sizes, arguments={"nOutput": "nFeature"}, write=hooks.write_cudnn_batch_norm
+        )
+        for kind, sizes in [("", Blank.TWO_SIZES), ("Spatial", Blank.FOUR_SIZES), ("Volumetric", _FIVE)]
     },
     **_each("SpatialCrossMapLRN SpatialDivisiveNormalization", _cudnn("SpatialCrossMapLRN")),
     **{
@@ -276,4 +293,6 @@ def name_for(module: Any, name: str) -> str:
         return name.replace("nn.", "cudnn.")
     if name == "cudnn.SpatialAveragePooling" and not module.count_include_pad:
         return "nn.SpatialAveragePooling"
+    if name == "nn.VolumetricAveragePooling" and (module.padT or module.padW or module.padH or module.ceil_mode):
+        return "cudnn.VolumetricAveragePooling"
     return name

@@ -15,7 +15,7 @@ from nn.module import Module
 from nn.serialization.classes import name_of, own_classes, own_names
 from nn.serialization.errors import shown
 from nn.serialization.lua import LuaFunction, LuaKey
-from nn.serialization.state import fields_of, plain
+from nn.serialization.state import fields_of, is_reserved, plain, why_unsavable
 from nn.serialization.t7.building import PREFIX
 from nn.serialization.t7.catalogue import RECIPES, name_for
 from nn.serialization.t7.constructing import argument_names
@@ -76,7 +76,7 @@ class Exporter:
         made: Any
         if isinstance(value, Elements):
             return value
-        if isinstance(value, ARRAY_TYPES):
+        if isinstance(value, ARRAY_TYPES) and not np.ma.isMA(value):
             if written_type(value.dtype) is None or value.ndim > MOST_AXES:
                 raise refusal(
                     f"an array of {value.dtype} and {value.ndim} axes as .t7", trail, "Torch7 has no such tensor"
@@ -85,7 +85,7 @@ class Exporter:
             return value
         if isinstance(value, tuple) and value and all(type(item) is int and abs(item) < 2**63 for item in value):
             return Elements(np.array(value, np.int64))
-        if isinstance(value, list | tuple | dict | SimpleNamespace | Namespace):
+        if isinstance(value, list | tuple | dict | SimpleNamespace | Namespace) and not name_of(value):
             made = Table()
         elif isinstance(value, LuaFunction):
             made = Function(value.bytecode)
@@ -93,9 +93,8 @@ class Exporter:
             made = Object("")
         else:
             name = shown(name_of(value) or type(value).__name__)
-            raise refusal(
-                f"{name} as .t7", trail, "Torch7 has no such class" + f"; {_NATIVE}" * isinstance(value, Component)
-            )
+            has_place = isinstance(value, Component) or bool(name_of(value))
+            raise refusal(f"{name} as .t7", trail, "Torch7 has no such class" + f"; {_NATIVE}" * has_place)
         self._waiting.append((value, made, trail, dtype))
         return made
 
@@ -133,16 +132,27 @@ class Exporter:
             if id(slot.value) in self._apart:
                 fields[key] = self._apart[id(slot.value)][1]
         fields |= {key: to_lua(fields[key]) for key in recipe.indices if fields.get(key) is not None}
+        if reason := why_unsavable(component):
+            raise refusal(component._label(), trail, reason)
         try:
+            for key in recipe.unsigned.split():
+                if fields.get(key) is not None and np.min(fields[key], initial=0) < 0:
+                    raise Unwritable(f"Torch7's class cannot count from the end, so {key} must not be negative")
             if recipe.write is not None:
                 recipe.write(component, fields)
-        except Unwritable as reason:
-            raise refusal(f"{component._label()} as .t7", trail, f"{reason}; {_NATIVE}") from None
+        except Unwritable as lack:
+            raise refusal(f"{component._label()} as .t7", trail, f"{lack}; {_NATIVE}") from None
         for key in STORED:  # a hook may have put another view there
             if isinstance(array := fields.get(key), ARRAY_TYPES):
                 self._apart.setdefault(id(array), (array, array))
         others = fields.pop(PREFIX + "items", {})
-        return Part(name, {key.removeprefix(PREFIX): value for key, value in fields.items()} | others)
+        return Part(name, {_lua_name(component, key): value for key, value in fields.items()} | others)
+
+
+def _lua_name(component: Component, name: str) -> str:
+    """Without the prefix, if reading would put it back."""
+    bare = name.removeprefix(PREFIX)
+    return bare if hasattr(type(component), bare) or is_reserved(component, bare) else name
 
 
 def _completed(part: Part, dtype: DType) -> tuple[int, Fields]:
@@ -164,6 +174,7 @@ def _blank(blank: Blank, dtype: DType) -> Any:
         Blank.LONGS: np.empty(0, np.int64),
         Blank.LONG: np.zeros(1, np.int64),
         Blank.SIZES: Elements(np.empty(0, np.int64)),
+        Blank.TWO_SIZES: Elements(np.zeros(2, np.int64)),
         Blank.FOUR_SIZES: Elements(np.zeros(4, np.int64)),
         Blank.FIVE_SIZES: Elements(np.zeros(5, np.int64)),
         Blank.TABLE: [],

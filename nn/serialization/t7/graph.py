@@ -1,10 +1,11 @@
 """Between nngraph's linked nodes and a gModule's `wiring`."""
 
+from collections import Counter
 from typing import Any
 
 from nn.graph.wiring import Step
 from nn.serialization.lua import LuaKey
-from nn.serialization.t7.recipe import Fields, Part
+from nn.serialization.t7.recipe import Fields, Part, Unwritable
 from nn.serialization.t7.values import Object, Table
 
 _NODES = ("forwardnodes", "backwardnodes", "fg", "bg", "innode", "outnode", "nInputs", "verbose")
@@ -66,6 +67,9 @@ def read(fields: Fields) -> None:
 def write(module: Any, fields: Fields) -> None:
     """nngraph keeps two graphs, one for each direction. Their nodes are distinct, and share their `data`."""
     wiring = _without_repeats(fields.pop("wiring"))
+    uses = Counter(feed for _, feeds, *_ in wiring for feed in feeds)
+    if any(count not in (None, uses[step]) for step, (_, _, _, count, _) in enumerate(wiring)):
+        raise Unwritable("nngraph needs every item of a split to be used; take the others with SelectTable instead")
     datas: list[Fields] = []
     for step, (position, feeds, index, count, notes) in enumerate(wiring):
         datas.append(

@@ -29,6 +29,20 @@ def read_convolution(fields: Fields) -> None:
         fields["padW"] = fields["padH"] = fields.pop("padding")
 
 
+def read_volumetric_full(fields: Fields) -> None:
+    """Before it had `adjW`, its weight had the output planes first, and its padding other names."""
+    if "adjW" not in fields:
+        fields |= {
+            name: fields[name].swapaxes(0, 1) for name in ("weight", "gradWeight") if np.ndim(fields.get(name, 0)) == 5
+        }
+    for axis in "TWH":
+        fields.setdefault(f"pad{axis}", fields.pop(f"p{axis}", 0))
+
+
+def read_cudnn_temporal(fields: Fields) -> None:
+    fields["outputFrameSize"] = len(fields["weight"])
+
+
 def write_convolution(module: Any, fields: Fields) -> None:
     fields.pop("modes", None)
 
@@ -70,6 +84,12 @@ def read_batch_norm(fields: Fields) -> None:
 def write_batch_norm(module: Any, fields: Fields) -> None:
     if module.running_mean is None or module.running_var is None:
         raise Unwritable("Torch7's batch normalisation needs running statistics")
+
+
+def write_cudnn_batch_norm(module: Any, fields: Fields) -> None:
+    write_batch_norm(module, fields)
+    if module.weight is None or module.bias is None:
+        raise Unwritable("cudnn.torch's class needs a weight and a bias, so call nn.cudnn.convert(net, nn) first")
 
 
 def read_instance_norm(fields: Fields) -> None:
@@ -154,11 +174,22 @@ def read_cudnn_average(fields: Fields) -> None:
 
 
 def write_cudnn_average(module: Any, fields: Fields) -> None:
+    if not module.count_include_pad:
+        raise Unwritable("Torch7 cannot leave the padding out of a volume's averages")
     fields["mode"] = "CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING"
 
 
 def read_cudnn_softmax(fields: Fields) -> None:
     fields.setdefault("mode", "CUDNN_SOFTMAX_MODE_CHANNEL")
+
+
+def read_volumetric_softmax(fields: Fields) -> None:
+    fields["mode"] = fields.pop("ssm").mode
+
+
+def write_volumetric_softmax(algorithm: str, module: Any, fields: Fields) -> None:
+    """It folds the volume into an image, for a spatial softmax."""
+    fields["ssm"] = Part("cudnn.SpatialSoftMax", {"mode": fields.pop("mode"), "algorithm": algorithm})
 
 
 def write_lp_pooling(module: Any, fields: Fields) -> None:
@@ -238,6 +269,11 @@ def read_likelihood(fields: Fields) -> None:
         fields["ignoreIndex"] = -1
 
 
+def write_spatial_likelihood(module: Any, fields: Fields) -> None:
+    if module.ignoreIndex != -100:
+        raise Unwritable("Torch7's criteria for images and volumes have no ignoreIndex")
+
+
 def read_cross_entropy(fields: Fields) -> None:
     """The settings are those of the criterion within, unless `sizeAverage` was changed outside."""
     inner = fields.pop("nll", None) or fields.pop("scec")
@@ -257,6 +293,7 @@ def write_cross_entropy(module: Any, fields: Fields) -> None:
 
 
 def write_spatial_cross_entropy(module: Any, fields: Fields) -> None:
+    write_spatial_likelihood(module, fields)
     fields["nll"] = _inner_likelihood("nn.SpatialClassNLLCriterion", module, fields)
     fields["slsm"] = Part("cudnn.SpatialLogSoftMax", {"mode": "CUDNN_SOFTMAX_MODE_CHANNEL"})
 

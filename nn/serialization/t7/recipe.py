@@ -21,6 +21,7 @@ class Blank(Enum):
     LONGS = "an empty LongTensor"
     LONG = "a LongTensor that holds a single 0"
     SIZES = "an empty LongStorage"
+    TWO_SIZES = "a LongStorage of two zeros"
     FOUR_SIZES = "a LongStorage of four zeros"
     FIVE_SIZES = "a LongStorage of five zeros"
     TABLE = "an empty table"
@@ -35,6 +36,8 @@ class Recipe:
 
     #: Fields that count from 1, by Torch7's names.
     indices: tuple[str, ...] = ()
+    #: Fields that may be negative here, to count from the end, but not in Torch7; separated by spaces.
+    unsigned: str = ""
     #: For a field, the argument of our constructor that sets it, if that has another name.
     arguments: Mapping[str, str] = field(default_factory=dict)
     #: Arguments whose product, over `groups`, the weight's size must reach. This bounds what the constructor asks for.
