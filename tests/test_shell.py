@@ -1,8 +1,10 @@
 """`python -m nn`."""
 
 import json
+import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,6 +37,17 @@ def test_inspect():
     text = subprocess.check_output([sys.executable, "-m", "nn", "inspect", T7 / "checkpoint.t7"], cwd=ROOT, text=True)
     for line in "    5: nn.Linear(12 -> 4)  [weight 4x12, bias 4]", "    m: float32 97", "  epoch: 3", "Parameters: 97":
         assert line in text.splitlines()
+
+
+def test_pipes_and_narrow_terminals(tmp_path):
+    nn.save(tmp_path / "odd", {"\xe9": 1})
+    command, data = [sys.executable, "-m", "nn", "inspect", "/dev/stdin"], (tmp_path / "odd").read_bytes()
+    options = {"cwd": ROOT, "input": data, "env": os.environ | {"PYTHONIOENCODING": "ascii", "PYTHONUNBUFFERED": ""}}
+    assert rb"\xe9: 1" in subprocess.check_output(command, **options)
+    closed, pipe = os.pipe()
+    os.close(closed)
+    assert subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=True, **options).stderr == b""
+    os.close(pipe)
 
 
 def test_inspect_as_json(shell):
@@ -82,11 +95,19 @@ def test_training_mode_normalises_one_image_by_itself(shell):
         close(np.load("y.npy").ravel(), np.array(want), 1e-6)
 
 
-def test_indices_stay_whole(shell):
+@pytest.mark.parametrize("dtype", [int, float])
+def test_indices_stay_whole(dtype, shell):
     nn.save("table", table := nn.LookupTable(5000, 2).half())
-    np.save("x.npy", [4097, 0])
+    np.save("x.npy", np.array([4097, 0], dtype))
     shell("run", "table", "x.npy", "-o", "y.npy")
     close(np.load("y.npy"), table.weight[[4097, 0]])
+
+
+def test_one_model_needs_no_key(shell):
+    nn.save("net", SimpleNamespace(last=(net := nn.Abs()), best=[net]))
+    np.save("x.npy", [-2.0])
+    shell("run", "net", "x.npy", "-o", "y.npy")
+    assert np.load("y.npy") == 2
 
 
 @pytest.mark.parametrize(
@@ -112,12 +133,18 @@ def test_pictures_as_people_save_them(shell):
     turned[0x0112] = 6
     for image, options, want in [
         (Image.fromarray(np.array([[0, 13107]], np.uint16)), {}, [[0, 0.2]]),
+        (Image.fromarray(np.array([[0, 13107]], np.uint16)), {"transparency": 0}, [[1, 0.2]]),
+        (Image.fromarray(np.float32([[0.5, 1]])), {"format": "TIFF"}, [[0.5, 1]]),
         (Image.fromarray(np.array([[[0, 0, 0, 255], [0, 0, 0, 0]]], np.uint8)), {}, [[0, 1]]),
         (Image.fromarray(np.array([[0, 51]], np.uint8)).convert("P"), {"exif": turned}, [[0], [0.2]]),
     ]:
         image.save("in.png", **options)
         shell("run", "net", "in.png", "-o", "out.npy")
         close(np.load("out.npy"), np.array([[want]]), 1e-6)
+    assert "one channel" in shell("run", "net", "in.png", "-o", "out.npy", "--pixels", "caffe", fails=True)
+    for pixels in np.float32([[255]]), np.int32([[100_000]]):
+        Image.fromarray(pixels).save("in.tif")
+        assert "white is unknown" in shell("run", "net", "in.tif", "-o", "out.npy", fails=True)
 
 
 def test_mistakes(shell, tmp_path):

@@ -1,6 +1,7 @@
 """`python -m nn`: inspect, convert and run saved files."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -29,10 +30,13 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's text may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"warning: {shown(message, 2000)}", file=sys.stderr)
             options.run(options)
+        sys.stdout.flush()
     except BrokenPipeError:  # as in `python -m nn inspect FILE | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (pycudnn.Error, ValueError, TypeError, OSError, MemoryError, ImportError, NotImplementedError) as error:

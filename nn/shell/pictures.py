@@ -24,12 +24,14 @@ def _pillow() -> Any:
 
 def read(path: Path, head: bytes, grey: bool, scale: str) -> np.ndarray:
     """(1, C, H, W), the right way up, and on white if the picture is transparent."""
+    if grey and scale == "caffe":
+        raise ValueError("the model takes one channel, but --pixels caffe gives three; try --pixels bytes")
     pil = _pillow()
     try:
         with pil.Image.open(path) as opened:
             image = pil.ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):  # 16 bits a pixel, which convert() would clip
-                pixels = np.asarray(image)[..., None].repeat(1 if grey else 3, -1) / 65535
+            if image.mode[0] in "IF":
+                pixels = _deep_grey(path, image)[..., None].repeat(1 if grey else 3, -1)
             else:
                 image = pil.Image.alpha_composite(pil.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
                 pixels = np.atleast_3d(image.convert("L" if grey else "RGB")) / 255
@@ -42,6 +44,14 @@ def read(path: Path, head: bytes, grey: bool, scale: str) -> np.ndarray:
     black, white = SCALES[scale]
     pixels = black + pixels * (white - black)
     return np.moveaxis(pixels[..., ::-1] - _VGG_MEAN if scale == "caffe" else pixels, -1, 0)[None]
+
+
+def _deep_grey(path: Path, image: Any) -> np.ndarray:
+    """From 0 to 1, for a picture of more than 8 bits a pixel, which `convert` would clip."""
+    levels, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not 0 <= levels.min() <= levels.max() <= white:
+        raise ValueError(f"{path} has pixels outside 0 to {white}, so its white is unknown; give it as a .npy file")
+    return np.where(levels == image.info.get("transparency"), 1, levels / white)
 
 
 def format_for(path: Path) -> str:

@@ -3,6 +3,7 @@
 import argparse
 from collections import deque
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 import pycudnn
 from nn import cudnn
 from nn.arrays import numpy
+from nn.layers.lookup import LookupTable
+from nn.layers.one_hot import OneHot
 from nn.module import Module
 from nn.moving import contents
 from nn.serialization import foreign, load
@@ -65,16 +68,28 @@ def _model(value: Any, key: str | None) -> Module:
         keys, item = waiting.popleft()
         if isinstance(item, Module):
             found[".".join(keys)] = item
+        elif isinstance(item, SimpleNamespace):
+            waiting.append((keys, vars(item)))
         elif isinstance(item, dict | list | tuple) and id(item) not in seen and len(keys) < 8:
             seen.add(id(item))
             pairs = item.items() if isinstance(item, dict) else enumerate(item)
             waiting += (((*keys, str(name)), inner) for name, inner in pairs)
     known = [module for module in found.values() if not isinstance(module, Unknown)] or [*found.values()]
-    if key in found or (key is None and len(known) == 1):
+    if key in found or (key is None and len(set(map(id, known))) == 1):
         return known[0] if key is None else found[key]
     if not found:
         raise ValueError("the file holds no module")
     raise ValueError(f"choose a model with --key; the file has {shown(', '.join(found), 300) or 'one, with no key'}")
+
+
+def _are_indices(array: np.ndarray, model: Module) -> bool:
+    """Whole floats, which may also be a state of zeros, count only if the model's type would round them."""
+    if array.dtype.kind != "f":
+        return True
+    with np.errstate(all="ignore"):
+        return np.array_equal(array, array.astype(np.int64)) and not np.array_equal(
+            array, array.astype(model._place[1])
+        )
 
 
 def _input(path: Path, model: Module, pixels: str) -> np.ndarray:
@@ -89,7 +104,7 @@ def _input(path: Path, model: Module, pixels: str) -> np.ndarray:
             raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
         if array.dtype.kind not in "biuf":
             raise ValueError(f"{path} holds values of type {array.dtype}, not real numbers")
-        if array.dtype.kind != "f" and any(type(module).__name__ in ("LookupTable", "OneHot") for module in modules):
+        if any(isinstance(module, LookupTable | OneHot) for module in modules) and _are_indices(array, model):
             return array.astype(np.int64)
     else:
         planes = next((module.nInputPlane for module in modules if hasattr(module, "nInputPlane")), 3)
