@@ -16,7 +16,7 @@ DEPTHS = {18: ((2, 2, 2, 2), False), 34: ((3, 4, 6, 3), False), 50: ((3, 4, 6, 3
 
 def _unit(net: nn.Sequential, planes: int, following: int, size: int, stride: int = 1) -> nn.Sequential:
     convolution = nn.SpatialConvolution(planes, following, size, size, stride, stride, size // 2).noBias()
-    nn.normal(convolution.weight, 0.0, math.sqrt(2 / (size * size * following)))
+    convolution.weight *= math.sqrt(6 * planes / following)  # He's variance, 2 / (size * size * following)
     norm = nn.SpatialBatchNormalization(following)
     norm.weight[...] = 1
     return net.add(convolution).add(norm)

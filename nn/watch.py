@@ -40,3 +40,13 @@ def watching() -> Iterator[dict[Any, Use]]:
         yield watch.uses
     finally:
         watch.uses = None
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For looking at modules without using them. Each module that is noted costs every replay a check."""
+    uses, watch.uses = watch.uses, None
+    try:
+        yield
+    finally:
+        watch.uses = uses

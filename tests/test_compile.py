@@ -14,6 +14,7 @@ from helpers import branches, close, normal, passes, sequential, small_net
 from nn.compiler import memory, stage
 from nn.compiler.builder import Buffer, Step
 from nn.compiler.program import Program
+from nn.watch import watching
 from random_nets import SHARED, Gain
 
 pytestmark = pytest.mark.usefixtures("untimed")
@@ -410,3 +411,10 @@ def test_the_branches_of_a_concat_are_fused(device, rng):
 def test_a_module_may_gain_arrays_in_its_forward_pass(device, rng):
     (plain, compiled), x = pair(device, nn.MapTable(nn.BatchNormalization(4))), device.put(list(normal(rng, 2, 3, 4)))
     close(passes(compiled, x, x[::-1])[:2], passes(plain, x, x[::-1])[:2], 1e-5)
+
+
+def test_a_replay_of_a_frozen_net_has_few_modules_to_check(device, rng):
+    net = nn.compile(device.move(small_net()).evaluate(), frozen=True)
+    with watching() as uses:
+        net.forward(data(device, rng)[0])
+    assert {user for user in uses if isinstance(user, nn.Module)} == {net, net.get(0)}

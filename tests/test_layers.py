@@ -265,3 +265,10 @@ def test_dropout_to_the_last_element(device, rng, inplace, dtype):
     y = nn.numpy(layer.forward(given := device.put(x)))
     close(y, x * nn.numpy(layer.backward(given, np.ones_like(given))))
     assert 0.4 < (y == 0).mean() < 0.6
+
+
+def test_a_single_sample_goes_back_from_batch_norm_into_a_relu(device, rng):
+    net = nn.Sequential().add(nn.ReLU(True)).add(nn.SpatialBatchNormalization(3)).evaluate()
+    x, dy = normal(rng, 3, 4, 4), normal(rng, 1, 3, 4, 4)
+    want = dy[0] * (x > 0) * net.get(1).weight[:, None, None] / np.sqrt(1 + 1e-5)
+    close(passes(device.move(net), device.put(x), device.put(dy))[1], want, 1e-6)

@@ -18,7 +18,7 @@ from nn.layers.trees import leaves as items_of
 from nn.layers.trees import map_leaves, sum_gradients, without_gained_axis, zero_gradient
 from nn.module import Module, Number
 from nn.protection import protect_all, protect_repeats
-from nn.watch import Use, note, watch
+from nn.watch import Use, note, unwatched, watch
 from pycudnn import config
 from pycudnn.runtime.queue import thread
 
@@ -121,7 +121,8 @@ class Compiled(Composite):
         if key not in plans.nets:
             if any(module.train for module in self._plain().listModules() if self.frozen):
                 raise self._error("a frozen net is for inference; call evaluate() on it")
-            remember(plans.nets, key, Net(self._plain(), input, modules), MOST_NETS)
+            with unwatched():
+                remember(plans.nets, key, Net(self._plain(), input, modules), MOST_NETS)
         return plans, plans.nets[key]
 
     def _current_plans(self, modules: list[Module]) -> Plans:
@@ -148,7 +149,8 @@ class Compiled(Composite):
             leaf = lowered.leaves[position]
             device = device_of(next((values[wire] for wire in items_of(leaf.input)), None))
             target, shared = self._target(device, inference), plans.storage_for(device, "shared")
-            fused = Fused(lowered, position, values, target, shared, self.frozen) if self._fuses else None
+            with unwatched():
+                fused = Fused(lowered, position, values, target, shared, self.frozen) if self._fuses else None
             remember(stages, key, fused if fused and fused.leaves else Opaque(leaf), MOST_STAGES)
         return stages[key]
 

@@ -32,10 +32,9 @@ class Sequential(Composite):
                         "need; it must not be None there, and updateGradInput must have set it"
                     )
                 return None
+            gradient = without_gained_axis(gradient, before.output)
             if isinstance(before, InPlace) and gradient is module._buffers.get("gradInput"):
                 before._spare = gradient
-            else:
-                gradient = without_gained_axis(gradient, before.output)
         return self._run_first(0, run, input, gradient) if modules else gradient
 
     def _diagram(self) -> list[str]:

@@ -47,11 +47,13 @@ def batch_norm_forward(
     y: ndarray, x: ndarray, mean: ndarray, variance: ndarray, weight: ndarray | None, bias: ndarray | None, eps: float
 ) -> None:
     gain = inverse_deviation(variance, eps) * (1 if weight is None else wide(weight))
-    result = wide(x) - column(mean, x)
+    x, centre = wide(x), column(mean, x)
+    result = np.subtract(x, centre, out=y if y.dtype == x.dtype == centre.dtype else None)
     result *= column(gain, x)
     if bias is not None:
         result += column(bias, x)
-    y[...] = result
+    if result is not y:
+        y[...] = result
 
 
 @quiet

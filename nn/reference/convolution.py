@@ -45,7 +45,8 @@ def _rows(y: ndarray, groups: int) -> ndarray:
 def _store(out: ndarray, result: ndarray, bias: ndarray | None) -> None:
     if bias is not None:
         result += column(bias, out)
-    out[...] = result
+    if result is not out:
+        out[...] = result
 
 
 @quiet
@@ -53,8 +54,12 @@ def convolution_forward(
     y: ndarray, x: ndarray, w: ndarray, bias: ndarray | None, window: Window, dtype: DType, policy: Policy
 ) -> None:
     how = x.shape[1] // w.shape[1], _taps_first(w)
-    rows = _filters(wide(w, dtype), *how) @ _columns(wide(x, dtype), window, *how)
-    _store(y, rows.reshape(y.swapaxes(0, 1).shape).swapaxes(0, 1), bias)
+    filters, columns = _filters(wide(w, dtype), *how), _columns(wide(x, dtype), window, *how)
+    if len(y) == 1 and y.flags.c_contiguous and y.dtype == columns.dtype:  # then y is the product as it lies
+        np.matmul(filters, columns, out=y.reshape(*filters.shape[:2], -1))
+        _store(y, y, bias)
+    else:
+        _store(y, (filters @ columns).reshape(y.swapaxes(0, 1).shape).swapaxes(0, 1), bias)
 
 
 @quiet

@@ -17,7 +17,9 @@ def draw(out: np.ndarray, distribution: Distribution, a: float, b: float = 0.0) 
     if distribution == "NORMAL":
         out[...] = _generator.normal(a, b, out.shape)
     elif distribution == "UNIFORM":
-        out[...] = a + (b - a) * _generator.random(out.shape)
+        values = _generator.random(out.shape)
+        values *= b - a
+        np.add(values, a, out=out, casting="unsafe")
     else:
         out[...] = _generator.random(out.shape) < a
 

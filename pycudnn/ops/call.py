@@ -125,8 +125,8 @@ def _prepared(
         moves = stream.moves
         call = Call(stream, outputs, key)
         prepare(call, *operands)
-        for finish in call.afterwards:
-            finish()
+        while call.afterwards:  # they refer to the call, so left there they would keep its arrays until a collection
+            call.afterwards.pop(0)()
         # A buffer that grew has moved, leaving the earlier steps with stale addresses.
         if moves == stream.moves:
             return call.steps
