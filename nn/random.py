@@ -66,10 +66,10 @@ def setRNGState(state: np.ndarray) -> None:
     if (draws or masks) and device_count():
         stream = current_stream()
         gpu._follow_seed(stream)
-        stream.write(stream.random_state.address, struct.pack("QQ", seed, draws))
+        stream._write(stream.random_state.address, struct.pack("QQ", seed, draws))
         if masks and (generator := rnn._generator(stream)).memory.size == len(masks):  # or it is another card's
             generator.follow_seed(stream)
-            stream.write(generator.memory.address, masks)
+            stream._write(generator.memory.address, masks)
 
 
 def normal(t: Array, mean: float = 0.0, std: float = 1.0) -> Array:

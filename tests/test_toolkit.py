@@ -39,7 +39,7 @@ class Listing(Call):
     def __init__(self):
         device = SimpleNamespace(index=0, multiprocessors=132, faults=SimpleNamespace(site=len, address=0))
         nowhere = SimpleNamespace(address=0)
-        stream = SimpleNamespace(device=device, number=0, tickets=nowhere, random_state=nowhere, reserve=lambda *_: 0)
+        stream = SimpleNamespace(device=device, number=0, tickets=nowhere, random_state=nowhere, _reserve=lambda *_: 0)
         super().__init__(stream, [])
         self.kernels = set()
 

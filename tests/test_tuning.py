@@ -221,7 +221,7 @@ def test_a_graph_outlives_its_workspace_and_its_plans(cache, gpu, rng):
     for _ in range(3):
         step(x, dy)
     stream, size = current_stream(), pycudnn.memory_stats().workspace
-    stream.reserve("workspace", size + (32 << 20))
+    stream._reserve("workspace", size + (32 << 20))
     cache.clear()
     engines.build_plan.cache_clear()
     engines.operation_graph.cache_clear()

@@ -58,12 +58,12 @@ class Call:
         """A packed channels-last array that lasts as long as the call."""
         start = self._scratch_used
         self._scratch_used += ceil_div(math.prod(shape) * dtype.itemsize, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        address = self.stream.reserve("scratch", self._scratch_used) + start
+        address = self.stream._reserve("scratch", self._scratch_used) + start
         memory = Memory(address, self.stream.device.index)
         return DeviceArray(memory, address, shape, layout.channels_last(shape), dtype)
 
     def workspace(self, size: int) -> int:
-        return self.stream.reserve("workspace", size)
+        return self.stream._reserve("workspace", size)
 
     @property
     def tickets(self) -> int:

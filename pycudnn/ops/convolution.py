@@ -217,7 +217,7 @@ def _add_execution(call: Call, choice: Choice, addresses: list[int]) -> None:
     stream, key, record, expired = call.stream, call.key, choice.record, choice.expired
     execute = Execution(choice.plan, stream.device.index, addresses, call.workspace(choice.plan.workspace))
     if len(stream.plans) >= MOST_PLANS:
-        stream.forget_calls()
+        stream._forget_calls()
     stream.plans.add(choice.plan)
 
     def step(handle: Any) -> None:

@@ -27,7 +27,7 @@ def live_settings(values: Sequence[float], read: Callable[[], Sequence[float]]) 
     def write(latest: Sequence[float]) -> None:
         nonlocal written
         if latest != written:
-            stream.write(array._address, struct.pack(f"{len(latest)}d", *latest))
+            stream._write(array._address, struct.pack(f"{len(latest)}d", *latest))
             written = latest
 
     write(values)

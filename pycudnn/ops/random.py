@@ -30,7 +30,7 @@ def _follow_seed(stream: Stream) -> None:
     value, epoch = _seed
     with stream.lock:
         if stream.random_epoch != epoch:
-            stream.write(stream.random_state.address, struct.pack("QQ", value, 0))
+            stream._write(stream.random_state.address, struct.pack("QQ", value, 0))
             stream.random_epoch = epoch
 
 

@@ -60,7 +60,7 @@ def _allocate_after_collecting(size: int, queue: Queue) -> int:
     if (stream := thread.stream) is not None and stream.queue is queue:
         with stream.lock:
             if stream.buffers["workspace"].size:
-                stream.release("workspace")  # convolutions can do with less
+                stream._release("workspace")  # convolutions can do with less
     cu.cuStreamSynchronize(queue.handle)
     cu.cuMemPoolTrimTo(queue.device.pool, 0)
     try:

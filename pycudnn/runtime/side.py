@@ -18,7 +18,7 @@ class Side:
 
     def __init__(self, stream: Stream | None = None) -> None:
         self._main = current_stream()
-        self._side = stream or self._main.companion()
+        self._side = stream or self._main._companion()
         self._ends: list[Any] = []
 
     @contextmanager

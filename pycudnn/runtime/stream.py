@@ -66,48 +66,48 @@ class Stream:
         self.random_state = Allocation(16, queue)
         self.random_epoch = -1
         self._outer: dict[int, list[Stream]] = {}
-        self._companion: Stream | None = None
+        self._second: Stream | None = None
 
-    def companion(self) -> "Stream":
+    def _companion(self) -> "Stream":
         """A second stream, for work beside this one's (side.py)."""
-        self._companion = self._companion or Stream()
-        return self._companion
+        self._second = self._second or Stream()
+        return self._second
 
-    def reserve(self, name: str, size: int) -> int:
+    def _reserve(self, name: str, size: int) -> int:
         """The address of a shared buffer, grown to at least `size` bytes."""
         if size > self.buffers[name].size:
-            self.release(name)
+            self._release(name)
             self.buffers[name] = Allocation(size, self.queue)
         return self.buffers[name].address
 
-    def offers_workspace(self, size: int) -> bool:
+    def _offers_workspace(self, size: int) -> bool:
         """Grow the workspace if there is room. A refusal is remembered, since it drops all the prepared calls."""
         if size <= self.buffers["workspace"].size:
             return True
-        if size >= self._refused_size and not self.may_have_room():
+        if size >= self._refused_size and not self._may_have_room():
             return False
         try:
-            self.reserve("workspace", size)
+            self._reserve("workspace", size)
             require_headroom(_HEADROOM, self.queue)
         except OutOfMemoryError:
-            self.release("workspace")
+            self._release("workspace")
             self._refused_size, self._retry_time = size, time.monotonic() + _PATIENCE
             return False
         return True
 
-    def may_have_room(self) -> bool:
+    def _may_have_room(self) -> bool:
         return time.monotonic() >= self._retry_time
 
-    def forget_calls(self) -> None:
+    def _forget_calls(self) -> None:
         self.calls.clear()
         self.plans.clear()
 
-    def release(self, name: str) -> None:
-        self.forget_calls()
+    def _release(self, name: str) -> None:
+        self._forget_calls()
         self.moves += 1
         self.buffers[name] = Allocation(0, self.queue)
 
-    def write(self, address: int, data: bytes) -> None:
+    def _write(self, address: int, data: bytes) -> None:
         """Copy a few bytes to the device, in stream order and outside any capture, without waiting."""
         cu.cuMemcpyHtoDAsync(address, data, len(data), self.queue.handle)
 
@@ -250,10 +250,10 @@ def trim_memory() -> None:
     """Give the pool's free memory back, with the workspaces of the current stream, the default one and PyTorch's."""
     stream = current_stream()
     streams = dict.fromkeys([stream, *(other for other in list(_existing.values()) if other.device is stream.device)])
-    for own in filter(None, (each for main in streams for each in (main._companion, main))):
+    for own in filter(None, (each for main in streams for each in (main._second, main))):
         with own.lock:
             for name in own.buffers:
-                own.release(name)
+                own._release(name)
             own._retry_time = 0.0
         own.synchronize()
     cu.cuMemPoolTrimTo(stream.device.pool, 0)

@@ -101,7 +101,7 @@ def _open(key: Key, limit: float, site: Site) -> Choice:
         least = min(candidate.workspace for candidate in record.entry.candidates)
         raise CudnnError(f"{key.problem} needs a workspace of {least} bytes or more, but workspace_limit is {limit}")
     # Under `deterministic`, the bits may not depend on how much memory is free.
-    if stream and not key.deterministic and not stream.offers_workspace(candidate.workspace):
+    if stream and not key.deterministic and not stream._offers_workspace(candidate.workspace):
         candidate, expired = _forced(record, candidate, site, stream), _may_have_room
     return Choice(record, candidate, engines.build_plan(key.problem, site.device, *_named(candidate)), expired)
 
@@ -185,7 +185,7 @@ def _forced(record: Record, wanted: Candidate, site: Site, stream: Stream) -> Ca
     """The best candidate whose workspace there is room for. The ranking keeps its order."""
 
     def fits(candidate: Candidate) -> bool:
-        return candidate.workspace < wanted.workspace and stream.offers_workspace(candidate.workspace)
+        return candidate.workspace < wanted.workspace and stream._offers_workspace(candidate.workspace)
 
     if not record.complete:
         record.entry = _guess(record.entry.key, site, fits)
@@ -199,7 +199,7 @@ def _forced(record: Record, wanted: Candidate, site: Site, stream: Stream) -> Ca
 
 
 def _may_have_room() -> bool:
-    return current_stream().may_have_room()
+    return current_stream()._may_have_room()
 
 
 def _pinned(key: Key, candidate: Candidate, site: Site) -> Choice:
