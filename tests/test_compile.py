@@ -404,7 +404,7 @@ def test_the_branches_of_a_concat_are_fused(device, rng):
     close(passes(compiled, x, dy), passes(plain, x, dy), 1e-5)
     assert "nn.BatchNormalization(3) + nn.ReLU" in str(compiled)
     plain.dimension = compiled.get(0).dimension = 0
-    with pytest.raises(ValueError, match="JoinTable"):
+    with pytest.raises(ValueError, match=r"nn\.Concat"):
         compiled.forward(x)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nn.arrays import Tree
+from nn.arrays import Array, Tree
 from nn.containers.concat_table import Concat, ConcatTable
 from nn.containers.container import Composite, _locate
 from nn.containers.sequential import Sequential
@@ -60,6 +60,20 @@ class Leaf:
     def locate(self, error: Exception) -> None:
         if self.place:
             _locate(error, self.place, self.module)
+
+
+class Join(JoinTable):
+    """What is left of a Concat. Its buffers are the Concat's, since they must be found by a walk of the net."""
+
+    def __init__(self, concat: Concat) -> None:
+        super().__init__(concat.dimension)
+        self._concat, self._place, self._autocast = concat, concat._place, concat._autocast
+
+    def _buffer(self, *arguments: Any, **options: Any) -> Array:
+        return self._concat._buffer(*arguments, **options)
+
+    def _label(self) -> str:
+        return self._concat._label()
 
 
 def is_users(module: Module) -> bool:
@@ -122,9 +136,7 @@ class Lowered:
         if output is not None:
             self.containers.append(module)
             if isinstance(module, Concat):
-                joint = JoinTable(module.dimension)
-                joint._place, joint._autocast = module._place, module._autocast
-                return self._add(Leaf(joint, output, Wire(items_of(output)), place, path))
+                return self._add(Leaf(Join(module), output, Wire(items_of(output)), place, path))
             return output
         del self.leaves[leaves:], self.containers[containers:]
         return self._add(Leaf(module, input, Wire(items_of(input), module), place, path))
