@@ -15,7 +15,7 @@ TITLES = {
     "vgg16-train": "VGG-16 training",
     "unet-train": "U-Net training",
 }
-_LEFT, _BAR, _TOP, _ROW = 215, 400, 58, 44
+_LEFT, _BAR, _TOP, _ROW = 235, 400, 58, 44
 _OURS, _PEER = "#2a7d3f", "#9aa0a6"
 
 
@@ -33,8 +33,8 @@ def chart(report: dict[str, Any]) -> str:
         for top, time, colour, remark in (y, ours, _OURS, f", {peer / ours:.2f}x"), (y + 17, peer, _PEER, ""):
             width = _BAR * time / max(ours, peer)
             shapes.append(_bar(_LEFT, top, width, colour))
-            shapes.append(_text(_LEFT + width + 6, top + 12, f"{time / 1e3:.3g} ms{remark}"))
-    size = f'width="{_LEFT + _BAR + 105}" height="{_TOP + len(cases) * _ROW}"'
+            shapes.append(_text(_LEFT + width + 6, top + 12, f"{time / 1e3:#.3g} ms{remark}"))
+    size = f'width="{_LEFT + _BAR + 115}" height="{_TOP + len(cases) * _ROW}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])
 
