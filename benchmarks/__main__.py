@@ -42,7 +42,7 @@ def main() -> None:
     if unknown := [name for name in options.cases if name not in EVERY_CASE]:
         parser.error(f"there is no case {unknown[0]!r}; the cases are {', '.join(CASES)}")
     try:
-        report: dict[str, Any] = {"device": pycudnn.device_name(), "cases": {}}
+        report: dict[str, Any] = {"device": pycudnn.device_name() if pycudnn.device_count() else "CPU", "cases": {}}
         if not options.no_peers and importlib.util.find_spec("torch") is None:
             parser.error("the peers need PyTorch: install it, or pass --no-peers")
         print(report["device"])
