@@ -16,7 +16,7 @@ import nn
 import pycudnn
 from command import launch, new_parser, positive
 from drawing import save_grid
-from image_data import load_labelled
+from image_data import load_labelled, normalised
 
 BATCH, ORIENTATIONS, CLASSES = 128, 4, 10
 
@@ -68,10 +68,6 @@ def train(net: nn.Module, images: np.ndarray, labels: np.ndarray, epochs: int, g
         shuffled, targets = put(images[order]), put(labels[order])
         for start in range(0, len(images) - size + 1, size):
             step(shuffled[start : start + size], targets[start : start + size])
-
-
-def normalised(pixels: Any) -> Any:
-    return (pixels.astype(np.float32) - 72.9) / 90.0  # the mean and deviation of Fashion-MNIST
 
 
 def accuracy(net: nn.Module, images: Any, labels: np.ndarray) -> float:

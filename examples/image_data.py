@@ -5,6 +5,7 @@ import math
 import struct
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -77,6 +78,10 @@ def load_labelled(folder: Path | None, classes: int) -> list[tuple[np.ndarray, n
         return files[0]
 
     return [_labelled(find(f"{part}-images"), find(f"{part}-labels"), classes) for part in ("train", "t10k")]
+
+
+def normalised(pixels: Any) -> Any:
+    return (pixels.astype(np.float32) - 72.9) / 90.0  # the mean and deviation of Fashion-MNIST
 
 
 def _labelled(image_file: Path, label_file: Path, classes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -17,7 +17,7 @@ from rich.progress import track
 import nn
 import pycudnn
 from command import launch, new_parser, positive, printable
-from image_data import load_labelled, read_picture
+from image_data import load_labelled, normalised, read_picture
 from nn import distributed
 from resnet_model import pretrained, resnet
 
@@ -37,10 +37,6 @@ def batches(images: np.ndarray, labels: np.ndarray, size: int) -> Iterator[tuple
             batch = crops[chosen, *random.integers(2 * SHIFT + 1, size=(2, size))]
             batch[::2] = batch[::2, :, ::-1]
             yield batch[:, None], labels[chosen]
-
-
-def normalised(pixels: Any) -> Any:
-    return (pixels.astype(np.float32) - 72.9) / 90.0  # the mean and deviation of Fashion-MNIST
 
 
 def train(options: argparse.Namespace, gpu: bool) -> None:

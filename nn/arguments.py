@@ -47,11 +47,9 @@ def flag(name: str, value: Any, default: bool = False) -> bool:
 _WINDOW_FIELDS = {"k": 1, "d": 1, "pad": 0, "dilation": 1}
 
 
-def window_of(
-    kH: Any, kW: Any, dH: Any, dW: Any, padH: Any, padW: Any, dilationH: Any, dilationW: Any, ceil: Any = False
-) -> Window:
+def window_of(kH: Any, kW: Any, dH: Any, dW: Any, padH: Any, padW: Any, dilationH: Any, dilationW: Any) -> Window:
     """A layer's window. It is checked at each call because the layer's fields can be assigned."""
-    return _window("HW", (kH, kW, dH, dW, padH, padW, dilationH, dilationW), ceil)
+    return _window("HW", (kH, kW, dH, dW, padH, padW, dilationH, dilationW), False)
 
 
 def window_along(axes: str, layer: Any, ceil: Any = False) -> Window:

@@ -24,6 +24,11 @@ _TYPE_METHODS = {dtypes.float64: "double", dtypes.float32: "float", dtypes.float
 _TRANSIENT = frozenset({"output", "gradInput", "_buffers", "_flat", "_spare", "_protected"})
 
 
+def is_ours(definition: object) -> bool:
+    """Whether a class or a function is this package's, rather than a user's."""
+    return str(getattr(definition, "__module__", "")).startswith("nn.")
+
+
 class Component:
     """The defaults are class attributes, so a subclass works without calling `__init__`.
 
@@ -148,7 +153,7 @@ class Component:
 
     @classmethod
     def _name(cls) -> str:
-        return f"nn.{cls.__name__}" if cls.__module__.startswith("nn.") else cls.__name__
+        return f"nn.{cls.__name__}" if is_ours(cls) else cls.__name__
 
     def __repr__(self) -> str:
         return self._name()

@@ -6,7 +6,7 @@ from types import UnionType
 from typing import Any, Self
 
 from nn.arrays import Array, Tree, describe, operators
-from nn.component import EMPTY, Component
+from nn.component import EMPTY, Component, is_ours
 from nn.fields import Stored, orphans
 from nn.flat import Flat, flatten, unique_pairs
 from nn.graph.node import Node
@@ -14,6 +14,7 @@ from nn.moving import sharers
 from nn.protection import protect_outputs
 from nn.watch import Use, note
 from pycudnn import dtypes
+from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
 from pycudnn.ops.formula import add_scaled
 
@@ -59,7 +60,7 @@ class Module(Component):
         output = self.updateOutput(input)
         if output is not None:
             self.output = output
-        if not type(self).__module__.startswith("nn."):
+        if not is_ours(type(self)):
             protect_outputs(self.output)  # there is no telling whether a user's backward pass reads it
         return self.output
 
@@ -252,6 +253,10 @@ class Module(Component):
         """Whether a subclass has replaced the method, or someone has on this very module, as in Lua."""
         return getattr(getattr(self, method), "__func__", None) is not getattr(base, method)
 
+    def _arithmetic(self) -> DType:
+        """The type in which products are taken and the output is given."""
+        return self._place[1] if self._autocast is None else self._autocast
+
     def _accept_gradient(self, gradOutput: Array, shape: Shape) -> None:
         self._accept(gradOutput, "gradOutput")
         if gradOutput.shape != shape:
@@ -263,3 +268,8 @@ class Module(Component):
         if buffer is None or buffer.shape != shape:
             raise self._error("the backward pass needs a forward pass first, on the same input and in the same mode")
         return buffer
+
+
+def has_parameters(module: Module) -> bool:
+    """As in Lua, a user's `parameters()` may return None."""
+    return bool((module.parameters() or [[]])[0])

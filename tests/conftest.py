@@ -10,6 +10,7 @@ import pytest
 
 import nn
 import pycudnn
+from nn.serialization import classes
 from pycudnn.runtime.compiler import cache_directory
 
 HAS_GPU = pycudnn.device_count() > 0
@@ -90,3 +91,15 @@ def seeded():
     nn.manualSeed(0)
     yield
     pycudnn.synchronize()  # a kernel's report of a bad index fails the test that caused it
+
+
+@pytest.fixture
+def untimed():
+    with pycudnn.configure(benchmark=False):
+        yield
+
+
+@pytest.fixture
+def nothing_registered(monkeypatch):
+    monkeypatch.setattr(classes, "_registered", {})
+    monkeypatch.setattr(classes, "_registered_names", {})

@@ -21,12 +21,6 @@ pytestmark = pytest.mark.usefixtures("untimed")
 
 
 @pytest.fixture
-def untimed():
-    with pycudnn.configure(benchmark=False):
-        yield
-
-
-@pytest.fixture
 def plans(monkeypatch):
     """Grows by one for each stage that is planned."""
     made, plan = [], stage.Fused._plan

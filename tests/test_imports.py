@@ -22,7 +22,7 @@ LEVELS = {
         "__main__",
     ],
     "nn": [
-        "arguments reference watch",
+        "arguments reference text watch",
         "arrays",
         "fields graph.node",
         "moving random",
@@ -32,7 +32,7 @@ LEVELS = {
         "containers criteria recurrent replay",
         "compiler cudnn graph",
         "serialization",
-        "_arrays _files _sequence _spatial distributed pytorch shell",
+        "distributed pytorch shell",
         "__init__ __main__",
     ],
 }

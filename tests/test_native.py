@@ -23,6 +23,8 @@ import pycudnn
 from helpers import ROOT, close, normal, passes, sequential, small_net
 from nn.serialization import classes
 
+pytestmark = pytest.mark.usefixtures("nothing_registered")
+
 SHARED = ("weight", "bias", "gradWeight", "gradBias")
 
 
@@ -38,12 +40,6 @@ def again(path):
         return nn.load(path)
 
     return saved_and_loaded
-
-
-@pytest.fixture(autouse=True)
-def nothing_registered(monkeypatch):
-    monkeypatch.setattr(classes, "_registered", {})
-    monkeypatch.setattr(classes, "_registered_names", {})
 
 
 def header_of(path):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import nn
-import pycudnn
 from conftest import Device
 from helpers import TOLERANCE, close, passes, sequential
 
@@ -15,10 +14,7 @@ F = torch.nn.functional
 FAMILIES = {}
 
 
-@pytest.fixture(autouse=True)
-def untimed():
-    with pycudnn.configure(benchmark=False):
-        yield
+pytestmark = pytest.mark.usefixtures("untimed")
 
 
 def family(function):

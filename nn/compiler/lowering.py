@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nn.arrays import Array, Tree
+from nn.component import is_ours
 from nn.containers.concat_table import Concat, ConcatTable
 from nn.containers.container import Composite, _locate
 from nn.containers.sequential import Sequential
@@ -14,7 +15,7 @@ from nn.layers.routing import FlattenTable
 from nn.layers.shape import Identity
 from nn.layers.trees import leaves as items_of
 from nn.layers.trees import map_leaves
-from nn.module import Module
+from nn.module import Module, has_parameters
 from nn.moving import contents
 
 PASSES = ("forward", "backward", "updateOutput", "updateGradInput", "accGradParameters")
@@ -33,7 +34,7 @@ class Wire:
         #: Whether it comes through a user's module, which may have parameters that it does not list.
         self.foreign: bool = any(source.foreign for source in sources or ())
         if module is not None:
-            self.trained |= bool((module.parameters() or [[]])[0])
+            self.trained |= has_parameters(module)
             self.foreign |= is_users(module)
 
 
@@ -78,7 +79,7 @@ class Join(JoinTable):
 
 def is_users(module: Module) -> bool:
     """Whether it is or holds a module that is not ours."""
-    return not all(type(inner).__module__.startswith("nn.") for inner in module.listModules())
+    return not all(is_ours(type(inner)) for inner in module.listModules())
 
 
 def follows(module: Module, base: type, *methods: str) -> bool:

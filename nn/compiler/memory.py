@@ -8,6 +8,7 @@ import numpy as np
 from nn.arrays import Array
 from nn.compiler.builder import Buffer, Step
 from pycudnn import Tensor, layout
+from pycudnn.ops.call import ceil_div
 
 _ALIGNMENT = 256
 #: How many jobs of the second stream may be under way. Each keeps its operands' memory from being used again.
@@ -57,7 +58,7 @@ def by_lifetime(spans: dict[Buffer, tuple[int, int]]) -> Plan:
 
 
 def _bytes(buffer: Buffer) -> int:
-    return -(-buffer.size * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    return ceil_div(buffer.size * buffer.dtype.itemsize, _ALIGNMENT) * _ALIGNMENT
 
 
 def array_in(block: Array, offset: int, buffer: Buffer, channels_last: bool) -> Array:

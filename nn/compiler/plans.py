@@ -11,7 +11,7 @@ from nn.compiler.nodes import KNOWN
 from nn.compiler.program import Program
 from nn.compiler.stage import Stage
 from nn.compiler.storage import Storage
-from nn.component import _TRANSIENT
+from nn.component import _TRANSIENT, is_ours
 from nn.containers.concat_table import Concat, ConcatTable
 from nn.containers.sequential import Sequential
 from nn.layers.shape import Identity
@@ -77,7 +77,7 @@ def _settings(module: Any) -> list[Any]:
 
 @lru_cache(maxsize=1024)
 def _may_vanish(cls: type) -> bool:
-    own = next(base for base in cls.__mro__ if base.__module__.startswith("nn."))
+    own = next(base for base in cls.__mro__ if is_ours(base))
     return (issubclass(cls, (*KNOWN, Concat, ConcatTable, Sequential, Identity)) or hasattr(cls, "_wire")) and all(
         getattr(cls, name) is getattr(own, name) for name in PASSES
     )

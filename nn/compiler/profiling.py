@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,24 +48,34 @@ def profile(net: Module, input: Tree, repeats: int = 5) -> Profile:
     refuse_in_capture("profiling")
     timed = net.clone() if isinstance(net, Compiled) else Compiled(net.clone(), frozen=False, fuses=False)
     on_gpu = any(device_of(item) is not None for item in leaves(input) if isinstance(item, ARRAY_TYPES))
-    samples: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-    seconds = [0.0, 0.0]
-    for round in range(2 + whole("repeats", repeats)):  # the first plans and tunes, and the second times the host
+
+    def once(host: Sequence[float]) -> list[_Timing]:
+        """The passes, for which the host is expected to take these seconds."""
         x = map_arrays(lambda array: array.copy("K"), input)  # a first layer may work in place
-        passes: list[Callable[[], Any]] = [lambda: timed.forward(x)]  # noqa: B023
-        for column, run in enumerate(passes):
-            times, host = _timed(timed, run, on_gpu, seconds[column])
-            seconds[column] = host if round == 1 else seconds[column]
-            for label, elapsed in times.items() if round > 1 else ():
+        forward = _timed(timed, lambda: timed.forward(x), on_gpu, host[0])
+        if not timed._plain().train:
+            return [forward]
+        gradOutput = map_arrays(np.ones_like, timed.output)
+        return [forward, _timed(timed, lambda: timed.backward(x, gradOutput), on_gpu, host[1])]
+
+    repeats = whole("repeats", repeats)
+    once([0.0, 0.0])  # plans and tunes
+    host = [timing.host_seconds for timing in once([0.0, 0.0])]
+    samples: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+    for _ in range(repeats):
+        for column, timing in enumerate(once(host)):
+            for label, elapsed in timing.by_label.items():
                 samples[label][column].append(elapsed)
-            if column == 0 and timed._plain().train:
-                gradOutput = map_arrays(np.ones_like, timed.output)
-                passes.append(lambda: timed.backward(x, gradOutput))  # noqa: B023
     return Profile(Row(label, *(statistics.median(own or [0.0]) for own in pair)) for label, pair in samples.items())
 
 
-def _timed(net: Compiled, run: Callable[[], Any], on_gpu: bool, host_seconds: float) -> tuple[dict[str, float], float]:
-    """The microseconds under each label, and the seconds that the host took."""
+class _Timing(NamedTuple):
+    #: In microseconds.
+    by_label: dict[str, float]
+    host_seconds: float
+
+
+def _timed(net: Compiled, run: Callable[[], Any], on_gpu: bool, host_seconds: float) -> _Timing:
     labels, instants = [], [time.perf_counter()]
     laps = Laps(current_stream(), head_start=1.5 * host_seconds) if on_gpu else None
 
@@ -80,4 +90,4 @@ def _timed(net: Compiled, run: Callable[[], Any], on_gpu: bool, host_seconds: fl
     times: dict[str, float] = defaultdict(float)
     for label, elapsed in zip(labels, 1e6 * np.diff(instants) if laps is None else laps.times()):
         times[label] += float(elapsed)
-    return times, instants[-1] - instants[0]
+    return _Timing(times, instants[-1] - instants[0])

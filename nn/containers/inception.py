@@ -12,7 +12,7 @@ from nn.containers.concat_table import DepthConcat
 from nn.containers.container import Composite, Pass, skipped
 from nn.containers.sequential import Sequential
 from nn.layers.activation import ReLU
-from nn.layers.axes import expect_array
+from nn.layers.axes import expect_array, expect_image
 from nn.layers.convolution import SpatialConvolution
 from nn.layers.normalization import SpatialBatchNormalization
 from nn.layers.pooling import SpatialMaxPooling
@@ -46,8 +46,7 @@ class Inception(Composite):
 
     def _is_single(self, input: Array) -> bool:
         expect_array(self, input)
-        if input.ndim not in (3, 4):
-            raise self._error(f"expected an input of shape (N, C, H, W) or (C, H, W), got {input.shape}")
+        expect_image(self, input)
         if self.size() != 1:
             raise self._error(f"expected it to hold one module, but it has {self.size()}")
         return input.ndim == 3

@@ -2,9 +2,10 @@
 
 from nn.arrays import Tree
 from nn.component import EMPTY
-from nn.containers.container import Composite, Pass, forward
+from nn.containers.container import Composite, Pass, forward, skipped
 from nn.layers.inplace import InPlace
 from nn.layers.trees import without_gained_axis
+from nn.module import has_parameters
 
 
 class Sequential(Composite):
@@ -25,8 +26,8 @@ class Sequential(Composite):
             if before.output is EMPTY:
                 raise self._error("the backward pass needs a forward pass first")
             gradient = self._run(position, run, before.output, gradient)
-            if gradient is None or gradient is EMPTY:
-                if any((earlier.parameters() or [[]])[0] for earlier in modules[:position]):
+            if skipped(gradient):
+                if any(map(has_parameters, modules[:position])):
                     raise self._error(
                         f"module {position}, {module._label()}, gave no gradInput, which the parameters before it "
                         "need; it must not be None there, and updateGradInput must have set it"

@@ -15,10 +15,12 @@ from nn.compiler.compiled import Compiled
 from nn.compiler.lowering import PASSES
 from nn.compiler.program import Follower, Program
 from nn.compiler.stage import Fused, Opaque
+from nn.component import is_ours
 from nn.containers.container import Composite
 from nn.distributed.channels import Channel
 from nn.module import Module
 from nn.moving import contents, held_arrays
+from pycudnn import layout
 from pycudnn.runtime.side import Side
 
 #: In bytes. Smaller buckets start sooner, but each pays the network's latency.
@@ -69,7 +71,7 @@ class Overlap:
         if id(module) not in self._reaches:
             if _is_transparent(module) or type(module) is Compiled:
                 reach = max(map(self.reach, module.modules), default=0)
-            elif _is_ours(type(module)) and not module.modules and vars(module).keys().isdisjoint(PASSES):
+            elif is_ours(type(module)) and not module.modules and vars(module).keys().isdisjoint(PASSES):
                 reach = self.reach_of(module.parameters()[1])
             else:  # a user's code may write whatever it can get at
                 reach = self.reach_of([module.parameters(), *([*held_arrays(c)] for c in module._components())])
@@ -83,8 +85,7 @@ class Overlap:
             if isinstance(item, ARRAY_TYPES) and item.size and device_of(item) == self._device:
                 first = (address(item) - self._start) // self._gradients.itemsize
                 if 0 <= first < self._gradients.size:
-                    extent = sum(max(step, 0) * (size - 1) for size, step in zip(item.shape, steps_of(item)))
-                    reach = max(reach, first + extent + 1)
+                    reach = max(reach, first + layout.extent(item.shape, steps_of(item))[1])
         return reach
 
 
@@ -120,10 +121,6 @@ class _Stages(Follower):
         return lambda side: self._overlap.narrow(self._net, max(next(rest), before), side)
 
 
-def _is_ours(definition: Any) -> bool:
-    return str(getattr(definition, "__module__", "")).startswith("nn.")
-
-
 def _is_transparent(module: Module) -> bool:
     """Whether its backward pass is nothing but one of each child, at most."""
-    return isinstance(module, Composite) and not module._overrides("backward", Composite) and _is_ours(module._backward)
+    return isinstance(module, Composite) and not module._overrides("backward", Composite) and is_ours(module._backward)

@@ -11,7 +11,7 @@ from nn.graph.node import Node
 from nn.graph.wiring import Step, flatten, nodes_of
 from nn.layers.routing import Run
 from nn.layers.trees import expect_list, is_list, sum_gradients, without_gained_axis, zero_gradient
-from nn.module import Module
+from nn.module import Module, has_parameters
 from nn.protection import protect_all, protect_repeats
 
 #: Attributes that follow from `wiring`.
@@ -152,7 +152,7 @@ class gModule(Composite):
         ]
 
     def _is_trained(self, position: int | None) -> bool:
-        return position is not None and bool((self.modules[position].parameters() or [[]])[0])
+        return position is not None and has_parameters(self.modules[position])
 
     def _trained_before(self) -> list[bool]:
         """For each step, whether its output depends on a parameter."""

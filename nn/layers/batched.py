@@ -2,7 +2,6 @@
 
 from nn.arrays import Array
 from nn.module import Module
-from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
 from pycudnn.window import Window
 
@@ -36,10 +35,6 @@ class Batched(Module):
     def _like(batch: Array, input: Array) -> Array:
         """A result, without its batch axis if the input had none."""
         return batch if batch.ndim == input.ndim else batch[0]
-
-    def _arithmetic(self) -> DType:
-        """The type in which products are taken and the output is given."""
-        return self._place[1] if self._autocast is None else self._autocast
 
     def _slide(self, window: Window, image: Shape) -> Shape:
         return self._checked_by(window.output_size, image)

@@ -5,7 +5,7 @@ from typing import Any, Self
 from nn.arguments import whole
 from nn.arrays import Array
 from nn.layers.axes import axis_of, expect_image, expect_like, leading_axes, narrow, resized, select
-from nn.layers.options import extended_real, optional_count, signed
+from nn.layers.options import Margins, extended_real, optional_count, signed
 from nn.module import Module
 from pycudnn.layout import Shape
 
@@ -206,19 +206,11 @@ class Framing(Copying):
         return [(input, output)]
 
 
-class SpatialZeroPadding(Framing):
+class SpatialZeroPadding(Margins, Framing):
     """Adds zeros to the left, right, top and bottom of (N, C, H, W) or (C, H, W). A negative amount crops.
 
     The other three default to `pad_l`.
     """
-
-    def __init__(
-        self, pad_l: int, pad_r: int | None = None, pad_t: int | None = None, pad_b: int | None = None
-    ) -> None:
-        self.pad_l = signed("pad_l", pad_l)
-        self.pad_r = signed("pad_r", pad_r, self.pad_l)
-        self.pad_t = signed("pad_t", pad_t, self.pad_l)
-        self.pad_b = signed("pad_b", pad_b, self.pad_l)
 
     def _margins(self) -> tuple[int, int, int, int]:
         return self.pad_l, self.pad_r, self.pad_t, self.pad_b

@@ -39,3 +39,15 @@ def probability(name: str, value: Any, default: float) -> float:
     if not 0 <= (share := real(name, value, default)) < 1:
         raise ValueError(f"{name} must be at least 0 and less than 1, got {share}")
     return share
+
+
+class Margins(Module):
+    """The arguments of the layers that pad an image."""
+
+    def __init__(
+        self, pad_l: int, pad_r: int | None = None, pad_t: int | None = None, pad_b: int | None = None
+    ) -> None:
+        self.pad_l = signed("pad_l", pad_l)
+        self.pad_r = signed("pad_r", pad_r, self.pad_l)
+        self.pad_t = signed("pad_t", pad_t, self.pad_l)
+        self.pad_b = signed("pad_b", pad_b, self.pad_l)

@@ -42,9 +42,7 @@ class MM(Module):
         return product
 
     def updateOutput(self, input: Tree) -> Array:
-        self.output = self._product(
-            "output", self._place[1] if self._autocast is None else self._autocast, *self._factors(input)
-        )
+        self.output = self._product("output", self._arithmetic(), *self._factors(input))
         return self.output
 
     def updateGradInput(self, input: Tree, gradOutput: Array) -> Tree:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from nn.arguments import whole
 from nn.arrays import Array, operators
 from nn.layers.batched import ImageMap
-from nn.layers.options import signed
+from nn.layers.options import Margins
 from pycudnn.layout import Shape
 from pycudnn.ops.resampling import Method, check_resampling
 
@@ -23,15 +23,7 @@ class Resampling(ImageMap):
         operators(x).resample_backward(dx, dy, self._method, self._before())
 
 
-class EdgePadding(Resampling):
-    def __init__(
-        self, pad_l: int, pad_r: int | None = None, pad_t: int | None = None, pad_b: int | None = None
-    ) -> None:
-        self.pad_l = signed("pad_l", pad_l)
-        self.pad_r = signed("pad_r", pad_r, self.pad_l)
-        self.pad_t = signed("pad_t", pad_t, self.pad_l)
-        self.pad_b = signed("pad_b", pad_b, self.pad_l)
-
+class EdgePadding(Margins, Resampling):
     def _before(self) -> Shape:
         return self.pad_t, self.pad_l
 

@@ -27,11 +27,9 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 
 def expect_list(module: Module, tree: Tree, length: int | None = None, items: str = "inputs") -> None:
-    wanted = f"expected a list of {items if length is None else f'{length} {items}'}"
-    if not is_list(tree):
-        raise module._error(f"{wanted}, got {describe(tree)}", TypeError)
-    if length not in (None, len(tree)):
-        raise module._error(f"{wanted}, got {describe(tree)}")
+    if not is_list(tree) or length not in (None, len(tree)):
+        wanted, kind = items if length is None else f"{length} {items}", ValueError if is_list(tree) else TypeError
+        raise module._error(f"expected a list of {wanted}, got {describe(tree)}", kind)
 
 
 @cache

@@ -7,8 +7,8 @@ import numpy as np
 
 from nn.arguments import whole
 from nn.arrays import ARRAY_TYPES, numpy
-from nn.optim.logger import printable
 from nn.reference.indices import checked_indices
+from nn.text import printable
 
 
 class ConfusionMatrix:

@@ -9,11 +9,7 @@ from typing import Any, Self
 from nn.arguments import flag
 from nn.arrays import describe
 from nn.optim.chart import chart
-
-
-def printable(text: Any) -> str:
-    """Text that cannot act on a terminal, or break a row or a column."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+from nn.text import printable
 
 
 class Logger:

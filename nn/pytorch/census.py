@@ -4,13 +4,13 @@ from typing import Any
 
 from nn.arrays import ARRAY_TYPES, Array
 from nn.compiler.compiled import Compiled
-from nn.component import Component
+from nn.component import Component, is_ours
 from nn.containers.parallel import MapTable
 from nn.module import Module
 
 
 def is_users(component: Component) -> bool:
-    return not type(component).__module__.startswith("nn.")
+    return not is_ours(type(component))
 
 
 class Census:

@@ -151,7 +151,7 @@ class RNN(Stateful):
         if len(batches) > MOST_STEPS:
             raise self._error(f"expected at most {MOST_STEPS} steps, got {len(batches)}; rememberStates joins calls")
         dropout = probability("dropout", self.dropout, 0.0) if self.train and stack.layers > 1 else 0.0
-        dtype = self._place[1] if self._autocast is None else self._autocast
+        dtype = self._arithmetic()
         return x, Recurrence(stack, batches, dtype, dropout, self.persistent)
 
     def _turned(self, sequence: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from nn.reference.channels import batch_norm_backward, batch_norm_forward, bias_backward, column
+from nn.reference.channels import batch_norm_backward, batch_norm_forward, bias_backward, column, inverse_deviation
 from nn.reference.convolution import convolution_backward_data, convolution_backward_filter, convolution_forward
 from nn.reference.elementwise import quiet, wide
 from pycudnn.dtypes import DType
@@ -65,9 +65,7 @@ def normalise_forward(
     if signs is not None and signs.dtype == np.uint8:
         _keep(signs, passed)
     elif signs is not None:
-        signs[0] = np.where(variance + eps == 0, 0, 1 / np.sqrt(variance + eps)) * (
-            1 if weight is None else wide(weight)
-        )
+        signs[0] = _gain(weight, variance, eps)[1]
         signs[1] = 0 if bias is None else bias
 
 
@@ -176,7 +174,7 @@ def _parts(kept: ndarray, w: ndarray) -> list[ndarray]:
 
 
 def _gain(gain: ndarray | None, variance: ndarray, eps: float) -> tuple[ndarray, ndarray]:
-    inverse = np.where(variance + eps == 0, 0, 1 / np.sqrt(variance + eps))
+    inverse = inverse_deviation(variance, eps)
     return inverse, inverse * (1 if gain is None else wide(gain))
 
 

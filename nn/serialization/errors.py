@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from nn.text import printable
+
 
 class FormatError(ValueError):
     """A file is damaged, cut short, or of another kind."""
@@ -11,8 +13,7 @@ class FormatError(ValueError):
 def shown(text: object, limit: int = 80) -> str:
     """Text that is safe for a terminal: control characters are escaped, and what is too long is cut."""
     text = str(text)
-    escaped = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:limit])
-    return escaped + "..." * (len(text) > limit)
+    return printable(text[:limit]) + "..." * (len(text) > limit)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nn.arrays import ARRAY_TYPES, describe, footprint, steps_of
-from nn.component import Component
+from nn.component import Component, is_ours
 from nn.fields import Slot, Stored, at_least
 from nn.layers.connected import SpatialConvolutionMap
 from nn.layers.convolution import Convolution
@@ -54,10 +54,10 @@ def _reserved(cls: type) -> frozenset[str]:
     """Its methods, and the private attributes of our classes."""
     taken: dict[str, bool] = {}
     for base in reversed(cls.__mro__):
-        is_ours = base.__module__.startswith("nn.")
+        ours = is_ours(base)
         for name, attribute in vars(base).items():
-            is_method = inspect.isroutine(attribute) and (is_ours or not isinstance(attribute, cached_property))
-            taken[name] = is_method or (is_ours and name.startswith("_"))
+            is_method = inspect.isroutine(attribute) and (ours or not isinstance(attribute, cached_property))
+            taken[name] = is_method or (ours and name.startswith("_"))
     return frozenset(name for name, is_taken in taken.items() if is_taken).union(_private(cls))
 
 

@@ -45,7 +45,7 @@ def overlapping(arrays: Iterable[Array]) -> list[list[Array]]:
     groups: list[list[Array]] = []
     kinds: dict[Any, list[tuple[int, int, Array]]] = {}
     for array in arrays:
-        if array.size == 0 or not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
+        if array.size == 0 or _is_irregular(array):
             groups.append([array])
         else:
             start, misalignment = divmod(address(array), array.itemsize)
@@ -78,9 +78,13 @@ def views_of(arrays: Iterable[Array]) -> dict[int, View]:
     return views
 
 
+def _is_irregular(array: Array) -> bool:
+    return not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides)
+
+
 def is_expanded(array: Array) -> bool:
     """Whether it has more elements than memory, so that a copy would be larger."""
-    if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
+    if _is_irregular(array):
         return False
     low, high = layout.extent(array.shape, steps_of(array))
     return array.size > high - low

@@ -41,7 +41,7 @@ class Builder:
     def build(self, instance: Any, recipe: Recipe | None, fields: Fields) -> None:
         if isinstance(instance, Component):
             fields.pop("_type", None)
-            self._take_results(instance, fields, recipe)
+            self._take_results(instance, fields)
         arrays = _take_arrays(fields) if isinstance(instance, Module) else {}
         if recipe is not None:
             arrays = construct(instance, recipe, fields, arrays)
@@ -54,7 +54,7 @@ class Builder:
         if isinstance(instance, Combined) and instance.criterions:
             instance._place = instance.criterions[0]._place
 
-    def _take_results(self, instance: Component, fields: Fields, recipe: Recipe | None) -> None:
+    def _take_results(self, instance: Component, fields: Fields) -> None:
         """The last output stays, as it does in Torch7. A gradInput says only whether one is wanted."""
         if fields.pop("gradInput", None) is None and isinstance(instance, Module):
             self._without_gradInput.append(instance)
