@@ -41,8 +41,6 @@ class Outcome:
     #: By layout.
     torch_us: dict[str, float] = dataclasses.field(default_factory=dict)
     ratio: float | None = None
-    #: Where the row has PyTorch make the copies that we make, its time without them.
-    torch_uncopied_us: float | None = None
 
 
 def _shared(array: Array) -> Any:
@@ -128,16 +126,7 @@ class Theirs:
         if not self.inputs + self.parameters:
             return outputs, []
         gradients = torch.autograd.grad(outputs, self.inputs + self.parameters, self.gradOutputs)
-        return outputs, [*map(self._own, gradients)] if self.copies else list(gradients)
-
-    def _own(self, gradient: Any) -> Any:
-        """As our gradInputs are: not views of the gradOutput."""
-        shared = any(gradient.untyped_storage().data_ptr() == g.untyped_storage().data_ptr() for g in self.gradOutputs)
-        return (
-            gradient.clone()
-            if shared and gradient.stride() in [x.stride() for x in self.inputs]
-            else gradient.contiguous()
-        )
+        return outputs, [gradient.contiguous() for gradient in gradients] if self.copies else list(gradients)
 
     def results(self) -> dict[str, list[Any]]:
         outputs, gradients = self.step()
@@ -188,11 +177,6 @@ def measure(row: Row, device: int | None, timed: bool = True) -> Outcome:
         ours.step()
     outcome.host_us = (time.perf_counter() - start) / 3 * 1e6
     outcome.torch_us = {name: _timed(theirs.step, wait, round_us) for name, theirs in layouts.items()}
-    if row.same_layout:
-        outcome.torch_uncopied_us = outcome.torch_us.pop("contiguous")
-    if row.copies:
-        layouts["contiguous"].copies = False
-        outcome.torch_uncopied_us = _timed(layouts["contiguous"].step, wait, round_us)
     outcome.ratio = outcome.ours_us / min(outcome.torch_us.values())
     return outcome
 
@@ -201,8 +185,7 @@ def _line(outcome: Outcome) -> str:
     if outcome.ratio is None:
         return f"agrees to {outcome.error:.0e}"
     times = f"{outcome.ours_us:7.0f}{outcome.host_us:6.0f}{min(outcome.torch_us.values()):8.0f}{outcome.ratio:7.2f}"
-    uncopied = "" if outcome.torch_uncopied_us is None else f" ({outcome.torch_uncopied_us:.0f} without the copies)"
-    return times + " SLOW" * (outcome.ratio > LIMIT) + uncopied
+    return times + " SLOW" * (outcome.ratio > LIMIT)
 
 
 def _options(argv: list[str] | None) -> tuple[argparse.Namespace, list[Row]]:

@@ -40,8 +40,6 @@ class Row:
     tolerance: float = 2e-4
     #: Whether PyTorch's gradients are to be copies and not views, because copying is all that the layer does.
     copies: bool = False
-    #: Whether PyTorch keeps to our layout, because in the other it has nothing to do.
-    same_layout: bool = False
     #: For a random layer: what the check compares with, from the input and our output.
     oracle: Callable[[Any, Any], Any] | None = None
 
@@ -256,13 +254,13 @@ def rows(tiny: bool = False) -> list[Row]:
     row("PixelShuffle", (2,), lambda x: F.pixel_shuffle(x, 2), image)
     row("Narrow", (1, 0, 2 * D), lambda x: x[:, : 2 * D].contiguous(), features, copies=True)
     row("Transpose", ([1, 2],), lambda x: x.mT.contiguous(), frames, copies=True)
-    row("View", (K * s * s,), lambda x: x.flatten(1), normal(16 * N, K, s, s), same_layout=True)
+    row("View", (K * s * s,), lambda x: x.flatten(1), normal(16 * N, K, s, s))
     row("TotalVariation", (1,), peers.TotalVariation.apply, pictures)
 
-    row("Sum", (1,), lambda x: x.sum(1), frames, copies=True)
+    row("Sum", (1,), lambda x: x.sum(1), frames)
     row("Mean", (1,), lambda x: x.mean(1), features)
     row("Max", (1,), lambda x: x.max(1).values, frames)
-    row("CAddTable", (), torch.add, image, image, copies=True)
+    row("CAddTable", (), torch.add, image, image)
     row("CMulTable", (), torch.mul, image, image)
     row("CMaxTable", (), torch.maximum, image, image, tolerance=2e-3)  # PyTorch shares out the gradient of a tie
     row("JoinTable", (1,), lambda *parts: torch.cat(parts, 1), image, image)
