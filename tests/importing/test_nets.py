@@ -49,41 +49,74 @@ def test_a_net_matches_in_float64(name, tmp_path):
     compare(model.eval(), net.evaluate(), randoms(shapes, seed=2), rate=1e-4)
 
 
-def passes(model, inputs, gradOutputs=None):
-    """PyTorch's outputs, the gradOutputs, and its gradInputs."""
+def gradients_for(outputs):
+    return [g / g.numel() ** 0.5 for g in randoms([y.shape for y in outputs], seed=3)]
+
+
+def their_step(model, inputs, rate, autocast=None):
+    """The outputs and the gradInputs of a step of SGD."""
     inputs = [x.clone().requires_grad_() for x in inputs]
-    outputs = model(*(x.clone() for x in inputs))
+    model.zero_grad()
+    with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast is not None):
+        outputs = model(*(x.clone() for x in inputs))
     outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
-    gradOutputs = gradOutputs or randoms([y.shape for y in outputs], seed=3)
-    gradInputs = torch.autograd.grad(outputs, inputs, [g.to(y) for g, y in zip(gradOutputs, outputs)])
-    return outputs, gradOutputs, list(gradInputs)
+    torch.autograd.backward(outputs, [g.to(y) for g, y in zip(gradients_for(outputs), outputs)])
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter -= 0 if parameter.grad is None else rate * parameter.grad
+    return {"outputs": outputs, "gradInputs": [x.grad for x in inputs]}
 
 
-def distance(arrays, tensors):
+def our_step(net, arrays, rate, device):
+    input = arrays if len(arrays) > 1 else arrays[0]
+    outputs = listed(net.forward(input))
+    given = [device.put(g.numpy(), y.dtype) for g, y in zip(gradients_for(outputs), outputs)]
+    net.zeroGradParameters()
+    gradInputs = listed(net.backward(input, given if len(given) > 1 else given[0]))
+    net.updateParameters(rate)
+    return {"outputs": nn.numpy(outputs), "gradInputs": nn.numpy(gradInputs)}
+
+
+def wide(array):
+    return array.detach().double().cpu() if torch.is_tensor(array) else torch.tensor(np.asarray(array, np.float64))
+
+
+def moves(state, start, rate):
+    """How far the weights have gone, in steps of `rate`, and the statistics."""
+    moved = {name: (wide(state[name]) - wide(x)).flatten() for name, x in start.state_dict().items() if name in state}
+    weights = [moved[name] / rate for name, _ in start.named_parameters()]
+    statistics = [x for name, x in moved.items() if "running_" in name]
+    return {what: [torch.cat(x)] for what, x in [("weights", weights), ("statistics", statistics)] if x}
+
+
+def distance(arrays, exact):
     """The largest relative error of any of them, in the Euclidean norm."""
-    pairs = [(torch.tensor(np.asarray(a, np.float64)), b.detach()) for a, b in zip(arrays, tensors, strict=True)]
+    pairs = zip(map(wide, arrays), map(wide, exact), strict=True)
     return max(float((a - b).norm() / b.norm().clamp(min=1e-3)) for a, b in pairs)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("autocast", [None, "bfloat16"])
 @pytest.mark.parametrize("name", NETS)
-def test_a_net_matches_within_rounding_on_the_gpu(name, autocast, gpu):
-    """The measure is float64. Rounding is what the type allows, or a few times what it costs PyTorch on this net."""
-    model, shapes = case(name)
-    inputs = randoms(shapes, dtype=torch.float32)
-    outputs, gradOutputs, gradInputs = passes(copy.deepcopy(model).double(), [x.double() for x in inputs])
-    with torch.autocast("cuda", torch.bfloat16, enabled=autocast is not None):
-        theirs = passes(copy.deepcopy(model).cuda(), [x.cuda() for x in inputs], gradOutputs)
-    net = nn.fromTorch(model.cuda(), *(x.cuda() for x in inputs)).autocast(autocast)
-    arrays = gpu.put([x.numpy() for x in inputs])
-    input = arrays if len(arrays) > 1 else arrays[0]
-    results = listed(net.forward(input))
-    given = [gpu.put(g.numpy(), y.dtype) for g, y in zip(gradOutputs, results)]
-    gradients = listed(net.backward(input, given if len(given) > 1 else given[0]))
-    for ours, peer, exact in (results, theirs[0], outputs), (gradients, theirs[2], gradInputs):
-        allowed = max(4 * distance([x.detach().double().cpu() for x in peer], exact), 0.1 if autocast else 5e-3)
-        assert distance(nn.numpy(ours), exact) < allowed
+def test_a_net_matches_within_rounding_on_the_gpu(name, autocast, gpu, tmp_path):
+    """Three steps, and one at another batch size after saving and loading.
+
+    The measure is float64. Rounding is what the type allows, or a few times what it costs PyTorch on this net.
+    """
+    (start, shapes), rate = case(name), 1e-4 if name in ZOO else 1e-2
+    exact, peer = copy.deepcopy(start).double(), copy.deepcopy(start).cuda()
+    net = nn.fromTorch(peer, *(x.cuda() for x in randoms(shapes, dtype=torch.float32))).autocast(autocast)
+    for step in range(4):
+        if step == 3:
+            nn.save(tmp_path / "net.safetensors", net)
+            net, shapes = gpu.move(nn.load(tmp_path / "net.safetensors")).autocast(autocast), grown(shapes)
+        inputs = randoms(shapes, step, torch.float32)
+        wanted = their_step(exact, [x.double() for x in inputs], rate) | moves(exact.state_dict(), start, rate)
+        theirs = their_step(peer, [x.cuda() for x in inputs], rate, autocast) | moves(peer.state_dict(), start, rate)
+        ours = our_step(net, gpu.put([x.numpy() for x in inputs]), rate, gpu) | moves(net.stateDict(), start, rate)
+        for what in wanted:
+            allowed = max(4 * distance(theirs[what], wanted[what]), 0.1 if autocast else 5e-3)
+            assert distance(ours[what], wanted[what]) < allowed, (step, what)
 
 
 @slow
