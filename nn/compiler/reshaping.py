@@ -1,7 +1,8 @@
-"""Convolutions that cuDNN runs better in another shape: as a matrix product, or over blocks of pixels."""
+"""Convolutions that run better in another shape: as a matrix product, with a pixel shuffle, or over blocks of pixels."""
 
 import math
 from dataclasses import replace
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,37 @@ _WITH_EPILOGUE = "fused.convolution_with_epilogue"
 
 def reshape_convolutions(program: Program, target: Target) -> Program:
     return _Reshaping(program, target).run_rules() if target.inexact else program
+
+
+def shuffle_pixels(program: Program, target: Target) -> Program:
+    """A transposed convolution whose windows tile its result is one of 1x1, and then a pixel shuffle.
+
+    The shuffle costs nothing if a map, such as the bias, has to pass over the result anyway.
+    """
+    b = Rewriter(program)
+
+    def tiles(node: Node) -> bool:
+        if node.op != "convolution_backward_data" or (problem := problem_in(node)) is None:
+            return False
+        covered = tuple(map(mul, problem.output[2:], problem.stride))
+        tiled = problem.filter[2:] == problem.stride != (1, 1) and problem.input[2:] == covered
+        plain = problem.groups == 1 and not any(problem.padding) and max(problem.dilation) == 1
+        quick = np.dtype(problem.dtype) in target.quick_types and problem.input[1] % 8 == problem.output[1] % 8 == 0
+        return tiled and plain and quick and [reader.op for reader in b.readers[node.output]] == ["map"]
+
+    def rule(old: Node, node: Node) -> Any:
+        if old not in tiling:
+            return None
+        (x, w, _, window, dtype, policy), out = node.operands, node.output
+        (images, _, height, width), (planes, channels, *size) = x.shape, w.shape
+        w = b.reshape(b.transpose(converted(b, w, dtype), (0, 2, 3, 1)), (planes, -1, 1, 1))
+        operands = x, w, None, window._replace(size=(1, 1), stride=(1, 1)), dtype, policy
+        y = b.add(node.op, [out.like((images, w.shape[1], height, width))], operands).output
+        y = b.reshape(b.transpose(y, (0, 2, 3, 1)), (images, height, width, *size, channels))
+        return [b.reshape(b.transpose(y, (0, 5, 1, 3, 2, 4)), out.shape)]
+
+    tiling = set(filter(tiles, program.nodes)) if target.inexact else set()
+    return b.run(rule) if tiling else program
 
 
 def _problem(node: Node) -> Problem | None:

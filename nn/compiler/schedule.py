@@ -14,13 +14,13 @@ from nn.compiler.memory import Lifetimes, by_lifetime, lifetimes, side_by_side
 from nn.compiler.padding import pad_channels
 from nn.compiler.placement import Buffer, Placement
 from nn.compiler.recomputation import Recomputation
-from nn.compiler.reshaping import reshape_convolutions
+from nn.compiler.reshaping import reshape_convolutions, shuffle_pixels
 from nn.compiler.target import Target
 from nn.ir.program import Program, Value
 from pycudnn.layout import Shape
 
 #: Each takes a program and a target, and gives a program that computes the same.
-PASSES = (fold_norms, decompose, pad_channels, choose_convolutions, reshape_convolutions)
+PASSES = (fold_norms, decompose, pad_channels, shuffle_pixels, choose_convolutions, reshape_convolutions)
 
 _ALWAYS = (-1, 1 << 62)
 

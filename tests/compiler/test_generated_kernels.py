@@ -151,6 +151,17 @@ def test_residual_blocks(run):
     assert "fold forward" in run(net, (2, 64, *run.shape(64)[2:])) or not run.hopper
 
 
+@pytest.mark.parametrize("run", cases(6), indirect=True)
+def test_upsampling_into_a_join(run):
+    planes, (kW, kH) = run.pick(8, 24, 64), run.pick((2, 2), (2, 2), (3, 2), (4, 4))
+    down = nn.SpatialConvolution(16, 40, kW, kH, kW, kH)
+    up = sequential(down, nn.SpatialFullConvolution(40, planes, kW, kH, kW, kH))
+    up.add(run.pick(nn.Identity(), normed(planes, nn.ReLU())))
+    images, _, height, width = run.shape(16)
+    run(nn.Concat(1).add(nn.Identity()).add(up), (images, 16, height * kH, width * kW))
+    assert "loop" in run.kinds
+
+
 @pytest.mark.parametrize("run", cases(2), indirect=True)
 def test_a_mask_is_read_where_a_sum_is_finished(run):
     """The gradient of a gate is a sum over the image, and is zero where the gate is saturated."""

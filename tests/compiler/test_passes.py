@@ -42,7 +42,7 @@ def assert_each_pass_agrees(net, x, rng):
     trace = Trace(lowered, 0, inputs, None, True)
     assert trace.leaves == lowered.leaves
     if not trace.leaves:
-        return  # it only routes
+        return None  # it only routes
     given, wanted, gradients, routed = {trace.scale: SCALE}, {}, {}, iter(zip(outputs, leaves(dy)))
     for wire in leaves(lowered.output):
         for place, value in enumerate(leaves(trace.outputs.get(wire, wire))):
@@ -62,6 +62,7 @@ def assert_each_pass_agrees(net, x, rng):
         changed = {id(target.array): array for target, array in stored.items()}
         close([stored[value] for value in wanted], [*wanted.values()], TOLERANCE)
         close([changed.get(id(array), array) for array in arrays_of(net)], arrays, TOLERANCE)
+    return program
 
 
 @pytest.mark.parametrize("mode", ["training", "evaluate"])
@@ -69,6 +70,16 @@ def assert_each_pass_agrees(net, x, rng):
 def test_each_class(name, mode, rng):
     net = getattr(SAMPLES[name].make().double(), mode)()
     assert_each_pass_agrees(net, *SAMPLES[name].arguments(), rng)
+
+
+@pytest.mark.parametrize(
+    ("window", "shuffled"),
+    [((2, 2, 2, 2), True), ((3, 2, 3, 2), True), ((2, 2, 2, 2, 0, 0, 1, 0), False), ((2, 2, 2, 2, 1, 1), False)],
+)
+def test_a_transposed_convolution_is_a_pixel_shuffle_if_its_windows_tile_the_result(window, shuffled, rng):
+    net, x = nn.SpatialFullConvolution(16, 8, *window).double(), rng.standard_normal((2, 16, 3, 5))
+    program = assert_each_pass_agrees(net, x, rng)
+    assert any(node.op == "transpose" and len(node.output.shape) == 6 for node in program.nodes) == shuffled
 
 
 @pytest.mark.parametrize("make", [random_graph, graph_of_views])
