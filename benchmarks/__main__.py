@@ -11,6 +11,7 @@ import tempfile
 import textwrap
 from collections import defaultdict
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="write the figures here")
     add("--profile", type=Path, metavar="DIR", help="write nn.profile's table for each whole net to DIR/CASE.txt")
     add("--no-peers", action="store_true", help="leave PyTorch's times out")
-    add("--first-step", action="store_true", help="also time each NET-train's first step, cold and warm, one by one")
+    add("--first-step", action="store_true", help="also time each NET-train's first step, cold and warm")
     add("--neighbours", action="store_true", help="run variations on the operator cases instead")
     add("--jobs", type=int, default=cores, metavar="N", help="run this many processes at once (default: one a core)")
     add("--time-limit", type=float, default=1200, metavar="SECONDS", help="for one process (default: %(default)s)")
@@ -69,9 +70,10 @@ def _peers_from(name: str, cases: dict[str, Any]) -> str:
     return other if name.endswith("-backend") and other in cases else name
 
 
-def _jobs(cases: dict[str, Any], options: argparse.Namespace, scratch: Path) -> list[Job]:
-    """Ours come first, then the peers, and last what needs the whole machine."""
+def _jobs(cases: dict[str, Any], options: argparse.Namespace, scratch: Path) -> list[list[Job]]:
+    """Batches that run one after another. The first has ours, then the peers, and last what needs the whole machine."""
     ours, others = [], []
+    first_steps: dict[str, list[Job]] = {"cold_s": [], "warm_s": []}
     share = str(max(1, len(os.sched_getaffinity(0)) // min(options.jobs, len(cases))))
     for number, (name, case) in enumerate(cases.items()):
         profile = {PROFILE: str(options.profile / f"{name.replace('/', '-')}.txt")} if options.profile else {}
@@ -86,8 +88,9 @@ def _jobs(cases: dict[str, Any], options: argparse.Namespace, scratch: Path) -> 
             others.append(Job(name, partial(imported.peers, case), False, {"TORCHINDUCTOR_COMPILE_THREADS": share}))
         if options.first_step and case.trains and not case.backend:
             caches = dict.fromkeys(["PYCUDNN_CACHE_DIR", "CUDA_CACHE_PATH"], str(scratch / str(number)))
-            others += (Job(name, partial(imported.first_step, case, key), True, caches) for key in ("cold_s", "warm_s"))
-    return sorted(ours + others, key=lambda job: job.alone)
+            for key, batch in first_steps.items():
+                batch.append(Job(name, partial(imported.first_step, case, key), False, caches))
+    return [sorted(ours + others, key=lambda job: job.alone), *first_steps.values()]
 
 
 def _lines(name: str, new: dict[str, Any], ours_us: float | None) -> list[str]:
@@ -124,8 +127,8 @@ def _run(cases: dict[str, Any], options: argparse.Namespace) -> list[str]:
     found: dict[str, dict[str, Any]] = defaultdict(dict)
     failed, results = [], dict[str, Result]()
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = _jobs(cases, options, Path(scratch))
-        for job, new, failure, seconds in processes.run(jobs, options.jobs, options.time_limit):
+        runs = (processes.run(jobs, options.jobs, options.time_limit) for jobs in _jobs(cases, options, Path(scratch)))
+        for job, new, failure, seconds in chain.from_iterable(runs):
             if failure is not None:
                 print(f"{job.name} FAILED after {seconds:.0f} s:\n{textwrap.indent(failure, '    ')}", flush=True)
                 failed.append(job.name)

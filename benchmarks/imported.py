@@ -24,7 +24,7 @@ from benchmarks import models_torch
 from benchmarks.measure import DEPTHWISE_RATE, MEMORY_RATE, TENSOR_RATE, WrongResult, replay_us, time_us, write_profile
 from benchmarks.models import PEERS, SGD, Training
 from benchmarks.models_torch import DEVICE, GPU, on_host, placed
-from benchmarks.processes import in_turns, turn
+from benchmarks.processes import idle_machine, in_turns, turn
 
 #: A result may be this many times as far from float32's as eager PyTorch's is in 16 bits.
 _SLACK = 3
@@ -49,14 +49,14 @@ class Workload(NamedTuple):
 class Problem:
     """A workload's model and data on the host, the same in every process."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, calibrate_on: str = DEVICE) -> None:
         builder, shape = read_nets(workload.file)[workload.net]
         torch.manual_seed(0)
         random = np.random.default_rng(0)
         self.model, self.trains = builder(), workload.trains
         self.images = random.standard_normal(shape, np.float32)
         self.floor_us = 0.0
-        output = self._calibrate()
+        output = self._calibrate(calibrate_on)
         if not isinstance(output, torch.Tensor):
             raise TypeError(f"{workload.net} must return one tensor, not a {type(output).__name__}")
         self.targets: Any = None
@@ -65,9 +65,9 @@ class Problem:
         elif self.trains:
             self.targets = random.standard_normal((shape[0], *output.shape[1:]), np.float32)
 
-    def _calibrate(self) -> Any:
+    def _calibrate(self, device: str) -> Any:
         """Run a few images, to find the floor and to give the norms statistics: with the defaults, signals die out."""
-        few, model = self.images[:8], self.model.to(DEVICE).train()
+        few, model = self.images[:8], self.model.to(device).train()
         norms = {layer: layer.momentum for layer in model.modules() if hasattr(layer, "running_var")}
 
         def add_to_floor(layer: Any, inputs: Any, output: Any) -> None:
@@ -81,7 +81,7 @@ class Problem:
         for norm in norms:
             norm.momentum = 1.0
         with torch.no_grad():
-            output = model(torch.from_numpy(few).to(DEVICE))
+            output = model(torch.from_numpy(few).to(device))
         for norm, momentum in norms.items():
             norm.momentum = momentum
         for hook in hooks:
@@ -236,8 +236,10 @@ def peers(workload: Workload, names: tuple[str, ...] = PEERS) -> dict[str, Any]:
 
 def first_step(workload: Workload, field: str) -> dict[str, Any]:
     """From `nn.compile` to the end of the first step, with the caches that this process was given."""
-    problem = Problem(workload)
-    net, start = problem.imported(), time.perf_counter()
-    problem.compiled(net)[1]()
-    pycudnn.synchronize()
-    return {field: time.perf_counter() - start}
+    problem = Problem(workload, "cpu")  # on the GPU, PyTorch would load cuDNN's kernels for us
+    net = problem.imported()
+    with idle_machine():
+        start = time.perf_counter()
+        problem.compiled(net)[1]()
+        pycudnn.synchronize()
+        return {field: time.perf_counter() - start}
