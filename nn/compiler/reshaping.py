@@ -1,4 +1,4 @@
-"""Convolutions that run better in another shape: as a matrix product, with a pixel shuffle, or over blocks of pixels."""
+"""Convolutions that run better in another shape: as matrix products, with a pixel shuffle, or over blocks."""
 
 import math
 from dataclasses import replace
