@@ -209,8 +209,8 @@ def add_pass(
         box = (tiling.tile[0], *(size + reach - 1 for size, reach in zip(tiling.tile[1:], window)))
         maps = [tensor_maps.patches(*inputs[0], box)] * 2
     else:
-        maps = [tensor_maps.rows(*image, 64 * tiling.groups) for image in (inputs[0], inputs[-1])]
-        maps[1] = maps[1] if stride == 1 else tensor_maps.pixels(*inputs[1], stride, 64 * tiling.groups)
+        maps = [tensor_maps.rows(*image, 64 * tiling.groups) for image in inputs]
+        maps = [maps[0], maps[-1] if stride == 1 else tensor_maps.pixels(*inputs[1], stride, 64 * tiling.groups)]
     tiles = math.prod(tiling.counts)
     sizes = pack_integers("i", images, height, width, planes, channels, ceil_div(channels, LINE), steps, tiles)
     sizes += pack_integers("i", tiling.stages, tiling.input_bytes, tiling.slot_bytes, tiling.kept_tiles, stride)

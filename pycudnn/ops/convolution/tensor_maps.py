@@ -5,6 +5,7 @@ The driver makes each description, so these give kernel arguments that are worke
 
 import ctypes
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from pycudnn.array import DeviceArray
@@ -38,8 +39,8 @@ def _axes(image: DeviceArray, pitch: int) -> tuple[Sequence[int], Sequence[int]]
 
 def _tiles(array: DeviceArray, sizes: Sequence[int], steps: Sequence[int], box: Sequence[int]) -> Argument:
     """Axes are listed innermost first, and that one has no step."""
-    return lambda: _encoded(
-        cu.cuTensorMapEncodeTiled, array, sizes, steps, [[*map(cu.cuuint32_t, box)]], [1] * len(sizes)
+    return cache(
+        lambda: _encoded(cu.cuTensorMapEncodeTiled, array, sizes, steps, [[*map(cu.cuuint32_t, box)]], [1] * len(sizes))
     )
 
 
