@@ -30,8 +30,9 @@ struct Origin {
 INLINE int own_channel() { return (blockIdx.x * WARPS + threadIdx.x % WARPS) * 8; }
 INLINE u32 own_offset() { return threadIdx.x / WARPS * PIXEL + threadIdx.x % WARPS * 16; }
 
+// The blocks of the neighbouring strips want the rest of the cache line, so all of it is brought to L2.
 INLINE void copy_or_zero(u32 to, const T* from, bool wanted) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
 }
 INLINE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 INLINE void await_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
