@@ -84,3 +84,43 @@ INLINE void for_arrivals(const Sizes& s, Lists lists, const Pixel& here, Visit v
                     }
             }
 }
+
+// The same walk, shared by a pixel's LANES threads so that their loads overlap: each takes every LANES-th cell.
+// Every thread of a warp must call `advance` and `share`.
+struct Arrivals {
+    int pixel = -1, y, x, u, v;  // what this thread has found, unless `pixel` is negative
+    Lists lists;
+    int top, left, rows, columns, row = 0, column = 0, tap = threadIdx.x % LANES;
+
+    INLINE Arrivals(const Sizes& s, Lists all, const Pixel& here) : lists(all.of(s, here.image)) {
+        top = here.y ? here.y : min(0, 1 - HALF), left = here.x ? here.x : min(0, 1 - HALF);
+        rows = here.exists ? here.y + (here.y == s.height - 1 ? K - HALF : 0) - top + 1 : 0;
+        columns = here.x + (here.x == s.width - 1 ? K - HALF : 0) - left + 1;
+    }
+
+    // False once no thread of the warp finds any more.
+    INLINE bool advance(const Sizes& s) {
+        if (pixel >= 0) pixel = lists.next[pixel];
+        for (; pixel < 0; tap += LANES) {
+            for (; tap >= K * K; tap -= K * K)
+                if (++column == columns) column = 0, ++row;
+            if (row >= rows) break;
+            u = tap / K, v = tap % K;
+            int y0 = top + row - 1 + HALF - u, x0 = left + column - 1 + HALF - v;
+            if (u32(y0) < u32(s.height) && u32(x0) < u32(s.width)) pixel = lists.first[y0 * s.width + x0];
+        }
+        y = max(pixel, 0), x = s.columns.take(y);
+        return __any_sync(~0u, pixel >= 0);
+    }
+
+    // Calls visit(lane, its pixel) for each of the LANES that has found one. Then, while other pixels of the warp
+    // have more, it calls visit(LANES, -1).
+    template <class Visit>
+    INLINE void share(Visit visit) const {
+        u32 finders = __ballot_sync(~0u, pixel >= 0) >> threadIdx.x % 32 / LANES * LANES & (1u << LANES) - 1;
+        for (; __any_sync(~0u, finders); finders &= finders - 1) {
+            int finder = finders ? __ffs(finders) - 1 : LANES, found = __shfl_sync(~0u, pixel, finder, LANES);
+            visit(finder, finders ? found : -1);
+        }
+    }
+};

@@ -132,7 +132,8 @@ def warp_backward(
         warp = _Warp(call, image, flow, filter, gradient, d_image, d_flow, d_filter)
         products = call.scratch((image.shape[0], warp.size**2, *image.shape[2:]), warp.launcher.arithmetic)
         fields, lists = (warp.flow, warp.filter), warp.launcher.lists()
-        warp.launch("warp_planar_gradient", [gradient], d_image, products, gradient, warp.image, *fields, lists)
+        vectors = [gradient, d_image] if d_image._steps[1] == 1 else [gradient]
+        warp.launch("warp_planar_gradient", vectors, d_image, products, gradient, warp.image, *fields, lists)
         warp.launch("warp_finish", [], d_flow, d_filter, products, *fields)
         return
     if channels > FEW_CHANNELS:  # repacking as channels-last costs less than reading many planes through windows

@@ -50,37 +50,48 @@ KERNEL(256, BLOCKS) warp_image_gradient(Sizes s, Strided<T> d_image, Strided<con
 
 // The same gather, which also takes each tap's product: a tap arrives at just one pixel, whose threads have all its
 // channels. So the image and its gradient are touched only at that pixel, and may lie in planes.
+// `gradient` is packed channels-last.
 KERNEL(256, BLOCKS) warp_planar_gradient(Sizes s, Strided<T> d_image, Strided<A> products, Strided<const T> gradient,
                                          Strided<const T> image, Strided<const F> flow, Strided<const P> filter,
                                          Lists lists) {
     constexpr int STRIDE = LANES * WIDTH, TURNS = SHARE / STRIDE;
     wait_for_inputs();
     Pixel p(s);
-    if (!p.exists) return;
-    int first = first_channel();
+    int first = first_channel(), lane = threadIdx.x % LANES;
     A sums[TURNS][WIDTH] = {}, own[TURNS][WIDTH] = {};
     auto has = [&](int turn) { return turn < TURNS - 1 || first + turn * STRIDE < s.channels; };
     UNROLLED (int turn = 0; turn < TURNS; ++turn) UNROLLED (int i = 0; i < WIDTH; ++i)
         if (has(turn)) own[turn][i] = A(*image.at(p.image, first + turn * STRIDE + i, p.y, p.x));
-    auto add = [&](int y, int x, A weight) {
-        const T* source = gradient.at(p.image, first, y, x);
-        A values[TURNS][WIDTH] = {}, product = 0;
+    const T* pixels = gradient.at(p.image, first);
+    auto add = [&](int pixel, A weight) {
+        const T* source = pixels + pixel * I(s.channels);
+        A values[TURNS][WIDTH] = {}, partial[WIDTH] = {}, product = 0;
         UNROLLED (int turn = 0; turn < TURNS; ++turn) if (has(turn)) load(values[turn], source + turn * STRIDE);
         UNROLLED (int turn = 0; turn < TURNS; ++turn) UNROLLED (int i = 0; i < WIDTH; ++i)
-            sums[turn][i] += weight * values[turn][i], product += own[turn][i] * values[turn][i];
+            sums[turn][i] += weight * values[turn][i], partial[i] += own[turn][i] * values[turn][i];
+        UNROLLED (int i = 0; i < WIDTH; ++i) product += partial[i];
         return product;
     };
-    if (RULE == FILTERED && !Landing(s, flow, p.image, p.y, p.x).live) add(p.y, p.x, 1);
-    u32 mates = ((1u << LANES) - 1) << (threadIdx.x % 32 / LANES * LANES);  // other pixels walk other lists
-    for_arrivals(s, lists, p, [&](int y, int x, int u, int v) {
-        Landing to(s, flow, p.image, y, x);
-        A product = add(y, x, to.down(u) * to.along(v) * filter_tap(filter, p.image, y, x, u, v));
-        UNROLLED (int distance = 1; distance < LANES; distance *= 2)
-            product += __shfl_xor_sync(mates, product, distance);
-        if (threadIdx.x % LANES == 0) *products.at(p.image, u * K + v, y, x) = product;
-    });
-    UNROLLED (int turn = 0; turn < TURNS; ++turn) UNROLLED (int i = 0; i < WIDTH; ++i)
-        if (has(turn)) *d_image.at(p.image, first + turn * STRIDE + i, p.y, p.x) = T(sums[turn][i]);
+    if (RULE == FILTERED && !Landing(s, flow, p.image, p.y, p.x).live) add(p.y * s.width + p.x, 1);
+    for (Arrivals arrival(s, lists, p); arrival.advance(s);) {
+        A weight = 0, kept = 0;
+        if (arrival.pixel >= 0) {
+            Landing to(s, flow, p.image, arrival.y, arrival.x);
+            weight = to.down(arrival.u) * to.along(arrival.v) * filter_tap(filter, p.image, arrival.y, arrival.x, arrival.u, arrival.v);
+        }
+        arrival.share([&](int finder, int pixel) {
+            A its_weight = __shfl_sync(~0u, weight, finder, LANES);
+            A product = sum_across<LANES>(pixel >= 0 ? add(pixel, its_weight) : A(0));
+            if (finder == lane) kept = product;
+        });
+        if (arrival.pixel >= 0) *products.at(p.image, arrival.u * K + arrival.v, arrival.y, arrival.x) = kept;
+    }
+    UNROLLED (int turn = 0; turn < TURNS; ++turn) {
+        if (!p.exists || !has(turn)) continue;
+        T* to = d_image.at(p.image, first + turn * STRIDE, p.y, p.x);
+        if (d_image.step[1] == 1) store(to, sums[turn]);
+        else UNROLLED (int i = 0; i < WIDTH; ++i) to[i * I(d_image.step[1])] = T(sums[turn][i]);
+    }
 }
 
 #elif defined(warp_finish_IS_WANTED)
