@@ -24,7 +24,7 @@ from benchmarks import models_torch
 from benchmarks.measure import DEPTHWISE_RATE, MEMORY_RATE, TENSOR_RATE, WrongResult, replay_us, time_us, write_profile
 from benchmarks.models import PEERS, SGD, Training
 from benchmarks.models_torch import DEVICE, GPU, on_host, placed
-from benchmarks.processes import idle_machine, in_turns, turn
+from benchmarks.processes import crowd, idle_machine, in_turns, turn
 
 #: A result may be this many times as far from float32's as eager PyTorch's is in 16 bits.
 _SLACK = 3
@@ -104,7 +104,7 @@ class Problem:
     def references(self) -> list[list[np.ndarray]]:
         """Eager PyTorch's results in both precisions. In inference, images are independent and a few will do."""
         results = [self._eager(8, narrow) for narrow in (False, True)]  # which also loads its kernels, out of turn
-        with turn():
+        with crowd():
             if self.trains:
                 results = [self._eager(len(self.images), narrow) for narrow in (False, True)]
             gc.collect()

@@ -15,16 +15,20 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pycudnn.ops.convolution.own import OwnPlan
 from pycudnn.runtime.timing import Laps
 from pycudnn.tuning.race import Benchmark
 
 _MEMORY = re.compile("out.?of.?memory|ALLOC(ATION)?_FAILED", re.IGNORECASE)
+#: This many of the zoo's training steps in float32 fit in an H100.
+_CROWD = 3
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,21 @@ class Outcome(NamedTuple):
 class _Worker:
     parent: Connection
     lock: int
+    #: The lock of its place in a crowd, which it shares with other jobs.
+    seat: int
     has_turn: bool = False
 
 
 _worker: _Worker | None = None
+
+
+@contextmanager
+def _locked(file: int, kind: int) -> Iterator[None]:
+    fcntl.flock(file, kind)
+    try:
+        yield
+    finally:
+        fcntl.flock(file, fcntl.LOCK_UN)
 
 
 @contextmanager
@@ -64,13 +79,22 @@ def turn() -> Iterator[None]:
     if _worker is None or _worker.has_turn:
         yield
         return
-    fcntl.flock(_worker.lock, fcntl.LOCK_EX)
-    _worker.has_turn = True
-    try:
+    with _locked(_worker.lock, fcntl.LOCK_EX):
+        _worker.has_turn = True
+        try:
+            yield
+        finally:
+            _worker.has_turn = False
+
+
+@contextmanager
+def crowd() -> Iterator[None]:
+    """For heavy work that is not timed. A few jobs may be in it at once, between the others' turns."""
+    if _worker is None or _worker.has_turn:
         yield
-    finally:
-        _worker.has_turn = False
-        fcntl.flock(_worker.lock, fcntl.LOCK_UN)
+        return
+    with _locked(_worker.seat, fcntl.LOCK_EX), _locked(_worker.lock, fcntl.LOCK_SH):
+        yield
 
 
 @contextmanager
@@ -96,9 +120,13 @@ def in_turns(cls: Any, *methods: str) -> None:
 
 
 def _tune_in_turns() -> None:
-    """Algorithm find builds its plans before it races them, so that stays parallel."""
+    """Plans are built and kernels compiled before a race takes its turn, so that stays parallel."""
     in_turns(Benchmark, "race", "agree")
-    start, finish = Laps.__init__, Laps.times
+    race, start, finish = Benchmark.race, Laps.__init__, Laps.times
+
+    def compile_and_race(benchmark: Benchmark, plans: Sequence[Any]) -> list[float | None]:
+        futures.wait([cubin for plan in plans if isinstance(plan, OwnPlan) for cubin in plan.precompile()])
+        return race(benchmark, plans)
 
     def begin(laps: Any, stream: Any, head_start: float = 0.0) -> None:
         laps.turn = ExitStack()
@@ -110,17 +138,18 @@ def _tune_in_turns() -> None:
         with laps.turn:
             return finish(laps)
 
-    Laps.__init__, Laps.times = begin, times  # type: ignore[method-assign, assignment]
+    Benchmark.race, Laps.__init__, Laps.times = compile_and_race, begin, times  # type: ignore[method-assign, assignment]
 
 
-def _work(job: Job, parent: Connection, lock: Path, log: Path, time_limit: float) -> None:
+def _work(job: Job, parent: Connection, locks: list[Path], log: Path, time_limit: float) -> None:
     global _worker
     os.environ.update(job.environment)
     for stream in 1, 2:
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     faulthandler.enable()
     faulthandler.dump_traceback_later(time_limit, exit=True)
-    _worker = _Worker(parent, os.open(lock, os.O_RDWR | os.O_CREAT))
+    lock, seat = (os.open(file, os.O_RDWR | os.O_CREAT) for file in locks)
+    _worker = _Worker(parent, lock, seat)
     _tune_in_turns()
     try:
         parent.send((job.work(), None))
@@ -172,7 +201,8 @@ def run(jobs: Sequence[Job], processes: int, time_limit: float) -> Iterator[Outc
                 (job, retried), (pipe, its_end) = waiting.popleft(), context.Pipe()
                 log = Path(tempfile.mkdtemp(dir=folder), "log")
                 log.touch()
-                process = context.Process(target=_work, args=(job, its_end, Path(folder, "lock"), log, time_limit))
+                locks = [Path(folder, "lock"), Path(folder, f"seat{len(waiting) % _CROWD}")]
+                process = context.Process(target=_work, args=(job, its_end, locks, log, time_limit))
                 process.start()
                 its_end.close()
                 running[pipe] = _Running(job, process, log, time.monotonic(), retried)

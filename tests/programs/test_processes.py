@@ -36,6 +36,19 @@ def test_other_jobs_are_paused_while_one_measures(tmp_path):
     assert ticks[0] < start and ticks[-1] > end and not any(start + 0.2 < instant < end for instant in ticks)
 
 
+def meet(folder, name):
+    """Wait, in the crowd, until both have come."""
+    with processes.crowd():
+        (folder / name).touch()
+        while len(list(folder.iterdir())) < 2:
+            time.sleep(0.01)
+
+
+def test_jobs_may_be_in_a_crowd_together(tmp_path):
+    jobs = [Job(name, partial(meet, tmp_path, name)) for name in "ab"]
+    assert [outcome.failure for outcome in processes.run(jobs, 2, 30)] == [None, None]
+
+
 def hang():
     with processes.idle_machine():
         time.sleep(60)

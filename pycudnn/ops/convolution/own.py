@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import Future
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -60,9 +61,8 @@ class OwnPlan:
         pairs = zip(addresses, self._problem.shapes)
         return [DeviceArray(Memory(at, index), at, shape, layout.channels_last(shape), dtype) for at, shape in pairs]
 
-    def precompile(self) -> None:
-        for kernel in self._kernels:
-            precompile(kernel, self._device)
+    def precompile(self) -> list[Future[bytes]]:
+        return [precompile(kernel, self._device) for kernel in self._kernels]
 
     def bind(self, stream: Stream, addresses: Sequence[int], workspace: int) -> Launcher:
         steps = prepared(add_plain, (self._problem, self._arrays(addresses)), slice(0), stream, None)
