@@ -18,7 +18,11 @@ from pycudnn.ops.fused.blocks import Blocked
 
 #: An image with more channels than this fills the tensor cores as it is.
 _FEW_CHANNELS = 4
-_WITH_EPILOGUE = "fused.convolution_with_epilogue"
+#: So do more planes than this. With fewer, a window this wide has most of its pixels in common with its neighbours.
+_FEW_PLANES, _WIDE_WINDOW = 8, 5
+#: Beyond this the kernel that gathers a filter's copies runs out of registers.
+_MOST_CHANNELS = 128
+_WITH_EPILOGUE, _WGRAD = "fused.convolution_with_epilogue", "convolution_backward_filter"
 
 
 def reshape_convolutions(program: Program, target: Target) -> Program:
@@ -65,8 +69,8 @@ def _problem(node: Node) -> Problem | None:
 
 
 def _layer_of(problem: Problem) -> Problem:
-    """The same for all three passes."""
-    return replace(problem, operation="forward", epilogue=())
+    """The same for all three passes if they must agree on a form, to share the image's blocks."""
+    return replace(problem, operation="forward", epilogue=()) if problem.input[1] <= _FEW_CHANNELS else problem
 
 
 class _Reshaping(Rewriter):
@@ -115,20 +119,23 @@ class _Reshaping(Rewriter):
     # Space to depth
 
     def _has_few(self, layer: Problem) -> bool:
-        """Tensor cores idle on an image of few channels."""
+        """Tensor cores idle on an image of few channels, and on a filter of few planes."""
         quick = np.dtype(layer.dtype) in self._target.quick_types and layer.groups == 1 and layer.output[1] % 8 == 0
         small = max(math.prod(layer.input) * 8 // layer.input[1], math.prod(layer.output)) < 2**30
         plain = max(layer.dilation) == 1 and math.prod(layer.stride) <= 256
-        return quick and small and plain and layer.input[1] <= _FEW_CHANNELS
+        planes, channels, _, width = layer.filter
+        few_planes = (
+            planes <= _FEW_PLANES and width >= _WIDE_WINDOW and channels in range(8, _MOST_CHANNELS + 1, 8)
+        )
+        return quick and small and plain and (channels <= _FEW_CHANNELS or few_planes)
 
     def _best_form(self, layer: Problem, nodes: list[Node]) -> Blocked | None:
-        """Blocks of three widths are timed against channels that are padded with zeros."""
-        window = nodes[0].operands[-3]
-        forms = [Blocked.of(layer.input, layer.output, window, n) for n in (4, 2, 1) if layer.output[3] % n == 0]
+        """Blocks of three widths are timed against the convolution as it is, with its channels padded."""
+        window, is_image = nodes[0].operands[-3], layer.input[1] <= _FEW_CHANNELS
+        make, spans = (Blocked.of, (4, 2, 1)) if is_image else (Blocked.strided, (4, 8, 2))
+        forms = [*(make(layer.input, layer.output, window, n) for n in spans if layer.output[3] % n == 0), None]
         # The first layer's gradient of its input is seldom asked for.
-        sure = {
-            self._problems[n]: n for n in nodes if not n.backward or self._problems[n].operation == "backward_filter"
-        }
+        sure = {self._problems[n]: n for n in nodes if not (is_image and n.backward and n.op != _WGRAD)}
 
         def time_us(form: Blocked | None) -> float:
             total = 0.0
@@ -139,7 +146,7 @@ class _Reshaping(Rewriter):
                 total += (entry.time_us or math.inf) + 2 * math.prod(reshaped.input) / BYTES_PER_US
             return total
 
-        return min([*forms, None], key=time_us) if self._target.timed else forms[0]
+        return min(forms, key=time_us) if self._target.timed else forms[0]
 
     def _in_blocks(self, value: Value, shape: Shape, cut: Any, dtype: Any) -> Value:
         """The backward pass takes the image's blocks from the forward pass, but cuts the weights again."""
@@ -155,8 +162,10 @@ class _Reshaping(Rewriter):
         if problem.operation == "backward_data":
             operands = [self._regrouped(y, form.y), self._in_blocks(w, form.w, form.w_cut, dtype), None, *how]
             blocks = self.add(node.op, [Value(form.x, dtype)], operands).output
+            if form.x_cut is None:
+                return self.cast(blocks, out.dtype)
             return self.add("fused.from_blocks", [out.like()], [blocks, None, form.x_cut, None]).output
-        x = self._in_blocks(x, form.x, form.x_cut, dtype)
+        x = x if form.x_cut is None else self._in_blocks(x, form.x, form.x_cut, dtype)
         if problem.operation == "backward_filter":
             operands = [x, self._regrouped(y, form.y), 1.0, *how]
             blocks = self.add(node.op, [Value(form.w, dtype)], operands, [self.fill(0, form.w, dtype)]).output

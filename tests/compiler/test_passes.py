@@ -82,6 +82,14 @@ def test_a_transposed_convolution_is_a_pixel_shuffle_if_its_windows_tile_the_res
     assert any(node.op == "transpose" and len(node.output.shape) == 6 for node in program.nodes) == shuffled
 
 
+@pytest.mark.parametrize("planes", [3, 8])
+@pytest.mark.parametrize(("window", "width"), [((7, 7, 1, 1, 3, 3), 12), ((5, 3, 2, 1, 1, 0), 14), ((9, 1), 14)])
+def test_a_wide_filter_of_few_planes_gives_several_pixels_at_once(window, width, planes, rng):
+    net, x = nn.SpatialConvolution(16, planes, *window).double(), rng.standard_normal((2, 16, 5, width))
+    program = assert_each_pass_agrees(net, x, rng)
+    assert [node.op for node in program.nodes if "blocks" in node.op].count("fused.to_blocks") == 2
+
+
 @pytest.mark.parametrize("make", [random_graph, graph_of_views])
 @pytest.mark.parametrize("seed", range(16))
 def test_random_graphs(make, seed, rng):

@@ -35,7 +35,8 @@ class Blocked(NamedTuple):
     w: Shape
     y: Shape
     window: Window
-    x_cut: Cut
+    #: None leaves x as it is.
+    x_cut: Cut | None
     w_cut: Cut
 
     @classmethod
@@ -51,6 +52,20 @@ class Blocked(NamedTuple):
             Window(size, (1, 1), (0, 0), (1, 1)),
             Cut(block, window.padding),
             Cut(block, (0, 0), span, stride_w),
+        )
+
+    @classmethod
+    def strided(cls, x: Shape, y: Shape, window: Window, span: int) -> Self:
+        """For few planes. A wider window with `span` times the stride gives those outputs from x as it lies."""
+        (stride_h, stride_w), (height, width) = window.stride, window.size
+        size = height, width + (span - 1) * stride_w
+        return cls(
+            x,
+            (span * y[1], x[1], *size),
+            (y[0], span * y[1], y[2], y[3] // span),
+            Window(size, (stride_h, stride_w * span), window.padding, (1, 1)),
+            None,
+            Cut((1, 1), (0, 0), span, stride_w),
         )
 
 
