@@ -13,6 +13,7 @@ from pycudnn import dtypes
 from pycudnn.codegen import expression as ex
 from pycudnn.codegen.expression import REDUCTIONS, Expr
 from pycudnn.codegen.fusion import Fusion
+from pycudnn.ops.arithmetic.loop import first_of_columns
 from pycudnn.ops.convolution.ends import CONVOLVED
 from pycudnn.ops.convolution.own import Fused
 
@@ -101,7 +102,8 @@ def _generated(kernel: Kernel, program: Kernels) -> Launch:
     outputs, fusion, inputs = _fusion(kernel, program)
     if len(outputs) == 1 and fusion.results[0].op == "operand" and not fusion.masks and isinstance(inputs[0], Region):
         same = inputs[0].buffer.dtype == outputs[0].buffer.dtype
-        if same or inputs[0].steps[-1] > 1:  # it has a tiled kernel for transpositions
+        shuffles = first_of_columns(fusion) < len(fusion.shape) - 1
+        if (same or inputs[0].steps[-1] > 1) and not shuffles:  # it has a tiled kernel for transpositions
             return Launch("fused.copy", (*outputs, *inputs), kernel.layers, "copy")
     return Launch("fused.loop", (*outputs, fusion, *inputs), kernel.layers, "reduction" if _reduces(fusion) else "map")
 

@@ -36,10 +36,10 @@ INLINE void read_run(Pack<E, WIDTH> (&to)[SPANS], const Place& at, const E* row)
     EACH_SPAN to[span] = fetch<WIDTH>(row + at.template start<WIDTH>(span));
 }
 
-template <class E, int WIDTH, int SPANS, class Place, class I>
-INLINE void read_run(Pack<E, WIDTH> (&to)[SPANS], const Place& at, const E* row, I step) {
+template <class E, int WIDTH, int SPANS, class Place, class Offset>
+INLINE void read_run(Pack<E, WIDTH> (&to)[SPANS], const Place& at, const E* row, Offset offset) {
     if (Place::LANES) UNROLLED (int span = 0; span < SPANS; ++span) to[span] = {};
-    EACH_SPAN UNROLLED (int i = 0; i < WIDTH; ++i) to[span].at[i] = row[(at.template start<WIDTH>(span) + i) * step];
+    EACH_SPAN UNROLLED (int i = 0; i < WIDTH; ++i) to[span].at[i] = row[offset(at.template start<WIDTH>(span) + i)];
 }
 
 template <int WIDTH, int SPANS, class E, class Place, class Value>
@@ -51,9 +51,9 @@ INLINE void write_run(const Place& at, E* row, Value value) {
     }
 }
 
-template <int WIDTH, int SPANS, class E, class Place, class Value, class I>
-INLINE void write_run(const Place& at, E* row, Value value, I step) {
-    EACH_SPAN UNROLLED (int i = 0; i < WIDTH; ++i) row[(at.template start<WIDTH>(span) + i) * step] = E(value(span * WIDTH + i));
+template <int WIDTH, int SPANS, class E, class Place, class Value, class Offset>
+INLINE void write_run(const Place& at, E* row, Value value, Offset offset) {
+    EACH_SPAN UNROLLED (int i = 0; i < WIDTH; ++i) row[offset(at.template start<WIDTH>(span) + i)] = E(value(span * WIDTH + i));
 }
 
 template <class E, class Place, class Value>

@@ -160,6 +160,9 @@ class Body:
         wide = dtype if dtype.itemsize >= 4 else np.dtype(np.int32)
         return self._field(name, dtypes.C_NAMES[wide], np.asarray(value).astype(wide).tobytes())
 
+    def _step(self, name: str, step: int) -> str:
+        return self._number(name, step, np.dtype(np.int32 if self.index_type == "int" else np.int64))
+
     def _merged(self, group: str) -> tuple[Shape, list[Shape]]:
         return layout.merge_axes(self._walk.shape, [item.steps for item in self._arrays], getattr(self._walk, group))
 
@@ -176,22 +179,27 @@ class Body:
 
     def _pointer(self, item: Strided) -> str:
         """To the first column of this row."""
-        number, index = self._arrays.index(item), np.dtype(np.int32 if self.index_type == "int" else np.int64)
+        number = self._arrays.index(item)
         kind, address = f"{dtypes.C_NAMES[item.array.dtype]}*", np.uint64(item.array._address).tobytes()
         terms = [
-            f"{group}{axis} * {self._number(f'{group}_step{number}_{axis}', step, index)}"
+            f"{group}{axis} * {self._step(f'{group}_step{number}_{axis}', step)}"
             for group in ("outer", "rows")
             for axis, step in enumerate(self._merged(group)[1][number])
             if step
         ]
         return self._field(f"array{number}", kind, address) + f" + ({' + '.join(terms)})" * bool(terms)
 
-    def _column_step(self, item: Strided) -> str:
-        """As the last argument of `read_run` and `write_run`, where the columns are not one vector."""
+    def _column_offset(self, item: Strided) -> str:
+        """The last argument of `read_run` and `write_run` where the columns are not one vector: a column's offset."""
         column: Any = self._walk.column
         if is_aligned(item, column, self._walk.width):
             return ""
-        return f", I({self._number(f'column_step{self._arrays.index(item)}', item.steps[column], dtypes.int64)})"
+        *inner, (_, last) = item.parts or [(0, item.steps[column])]
+        name, text = f"column{self._arrays.index(item)}", "I offset = 0;"
+        for part, (size, step) in enumerate(inner):
+            divisor = self._field(f"{name}_size{part}", "Divisor", pack_divisor(size))
+            text += f" offset += {divisor}.take(column) * {self._step(f'{name}_step{part}', step)};"
+        return f", [&](I column) {{ {text} return offset + column * {self._step(f'{name}_step', last)}; }}"
 
     # Statements
 
@@ -211,7 +219,7 @@ class Body:
             return f"{name} = *({self._pointer(item)});"
         if item.is_mask:
             return f"read_mask<WIDTH>({name}, at, {self._pointer(item)});"
-        return f"read_run({name}, at, {self._pointer(item)}{self._column_step(item)});"
+        return f"read_run({name}, at, {self._pointer(item)}{self._column_offset(item)});"
 
     def _store(self, target: Any, expr: Expr) -> str:
         value = f"[&](int i) {{ return {self._name(expr)}; }}"
@@ -222,7 +230,7 @@ class Body:
         if target.is_mask:
             assert self._walk.width == MASK_BITS
             return f"write_mask<SPANS>(at, {self._pointer(target)}, {value});"
-        return f"write_run<WIDTH, SPANS>(at, {self._pointer(target)}, {value}{self._column_step(target)});"
+        return f"write_run<WIDTH, SPANS>(at, {self._pointer(target)}, {value}{self._column_offset(target)});"
 
     def _name(self, expr: Expr, hoisting: bool = False) -> str:
         number = self._numbers[expr]

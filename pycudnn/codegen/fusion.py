@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycudnn import dtypes
+from pycudnn import dtypes, layout
 from pycudnn.array import DeviceArray
 from pycudnn.codegen import expression as ex
 from pycudnn.codegen.expression import REDUCTIONS, Expr
@@ -17,6 +17,8 @@ from pycudnn.layout import Shape
 MASK_BITS = 8
 #: A reduction along the last axis alone keeps the row in a warp's registers, up to this length.
 LONGEST_ROW = 1024
+#: Stands for the step of an axis that has parts. It is neither 0 nor 1, so it is taken as any other stride.
+_UNEVEN = -1
 
 
 class Fusion(NamedTuple):
@@ -49,6 +51,8 @@ class Strided(NamedTuple):
     array: DeviceArray
     steps: Shape
     is_mask: bool = False
+    #: If no one step leads along the last axis: the size and the step of each of its parts, innermost first.
+    parts: tuple[tuple[int, int], ...] = ()
 
 
 class Given(NamedTuple):
@@ -70,6 +74,14 @@ def strided_operands(fusion: Fusion, operands: Sequence[Any]) -> list[Any]:
         return Strided(array, (*steps[:-1], 1), True) if place in fusion.masks else Strided(array, steps)
 
     return [strided(place, item) if isinstance(item, DeviceArray) else item for place, item in enumerate(operands)]
+
+
+def with_joined_axes(item: Strided, shape: Shape, first: int) -> Strided:
+    """As an operand of a walk whose last axis is all of the shape's from `first` on."""
+    sizes, (steps,) = layout.merge_axes(shape, [item.steps], range(first, len(shape)))
+    if len(sizes) == 1:
+        return item._replace(steps=(*item.steps[:first], *steps))
+    return item._replace(steps=(*item.steps[:first], _UNEVEN), parts=tuple(zip(sizes, steps)))
 
 
 class Sums(NamedTuple):

@@ -162,6 +162,17 @@ def test_upsampling_into_a_join(run):
     assert "loop" in run.kinds
 
 
+@pytest.mark.parametrize("run", cases(8), indirect=True)
+def test_shuffles(run):
+    """Their kernels walk several short axes as one."""
+    factor, planes = run.pick(2, 2, 3, 4), run.pick(2, 6, 16, 58)
+    net = sequential(nn.SpatialConvolution(8, planes * factor**2, 1, 1), nn.PixelShuffle(factor))
+    net.add(run.pick(nn.Identity(), nn.PReLU(planes), normed(planes, nn.Tanh())))
+    net.add(nn.SpatialConvolution(planes, 8, 1, 1))
+    run(net, run.shape(8))
+    assert "loop" in run.kinds
+
+
 @pytest.mark.parametrize("run", cases(2), indirect=True)
 def test_a_mask_is_read_where_a_sum_is_finished(run):
     """The gradient of a gate is a sum over the image, and is zero where the gate is saturated."""

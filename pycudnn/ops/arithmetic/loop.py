@@ -7,7 +7,16 @@ from typing import Any
 from pycudnn.array import DeviceArray
 from pycudnn.codegen import expression as ex
 from pycudnn.codegen.body import Body, Walk, is_aligned
-from pycudnn.codegen.fusion import MASK_BITS, Fusion, Strided, Sums, across_blocks, outputs_first, strided_operands
+from pycudnn.codegen.fusion import (
+    MASK_BITS,
+    Fusion,
+    Strided,
+    Sums,
+    across_blocks,
+    outputs_first,
+    strided_operands,
+    with_joined_axes,
+)
 from pycudnn.codegen.source import VECTOR_BYTES, kernel, pack_divisor, pack_integers
 from pycudnn.layout import Shape
 from pycudnn.ops.call import Call, ceil_div, operator, power_of_two
@@ -15,6 +24,8 @@ from pycudnn.ops.call import Call, ceil_div, operator, power_of_two
 _THREADS = 256
 #: Below this many rows, holding coefficients in registers does not pay for idle threads.
 _FEW_ROWS = 16
+#: A last axis that is shorter than the first of these is joined with others, to a length between the other two.
+_SHORT, _ENOUGH_COLUMNS, _MOST_COLUMNS = 8, 64, 4096
 
 
 @operator(outputs=outputs_first)
@@ -26,10 +37,14 @@ def loop(call: Call, *operands: Any) -> None:
 
 def add_loop(call: Call, outputs: Sequence[DeviceArray], fusion: Fusion, inputs: Sequence[Any]) -> None:
     items = strided_operands(fusion, [*outputs, *inputs])
+    reduced, sums = across_blocks(fusion, items[: len(outputs)])
+    first = first_of_columns(fusion)
+    shape = (*fusion.shape[:first], math.prod(fusion.shape[first:]))
+    if shape != fusion.shape:
+        items = [with_joined_axes(item, fusion.shape, first) if isinstance(item, Strided) else item for item in items]
     targets, sources = items[: len(outputs)], items[len(outputs) :]
-    reduced, sums = across_blocks(fusion, targets)
     along_rows = any(expr.op in ex.REDUCTIONS and fusion.is_along_rows(expr) for expr in ex.walk(fusion.results))
-    walk = _walk(fusion.shape, reduced, [item for item in items if isinstance(item, Strided)])
+    walk = _walk(shape, reduced, [item for item in items if isinstance(item, Strided)])
     vectors = walk.columns // walk.width
     lanes = _row_lanes(vectors, bool(reduced)) if along_rows else _lanes(vectors, walk.size(walk.rows), bool(reduced))
     walk = walk._replace(spans=ceil_div(vectors, lanes) if along_rows else 1)
@@ -68,6 +83,19 @@ def add_totals(
     depth = power_of_two(min(ceil_div(shares, 4), ceil_div(512 * call.multiprocessors, count)), 64)
     source = kernel("totals.cu", "totals", body.source, TOTALS=totals, PARTIAL=partials.dtype)
     call.launch(source, ceil_div(count * depth, 512), 512, count, walk.columns, shares, depth, body.arguments, partials)
+
+
+def first_of_columns(fusion: Fusion) -> int:
+    """The axis from which on all are walked as one. A last axis as short as a shuffle's would waste most of a warp."""
+    first = len(fusion.shape) - 1
+    if fusion.shape[-1] >= _SHORT or fusion.masks:
+        return first
+    reduced = {axis for expr in ex.walk(fusion.results) if expr.op in ex.REDUCTIONS for axis in expr.value}
+    while first and reduced.isdisjoint((first - 1, first)) and math.prod(fusion.shape[first:]) < _ENOUGH_COLUMNS:
+        if math.prod(fusion.shape[first - 1 :]) > _MOST_COLUMNS:
+            break
+        first -= 1
+    return first
 
 
 def _walk(shape: Shape, reduced: Shape, arrays: list[Strided]) -> Walk:
