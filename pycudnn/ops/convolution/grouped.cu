@@ -1,6 +1,7 @@
 // The forward pass of grouped.cuh or, with FLIPPED weights, the gradient of its input. A block takes every
 // gridDim.y-th tile, from the last one up. The results go back through the tile, so that the epilogue too moves 16
 // bytes at a time. Its sums are over all pixels or, if PER_IMAGE, over those of each image.
+// EMPTY_LINES is the parity of the lines that SPREAD leaves all zero, or -1 unless that is the same in every tile.
 #include "grouped.cuh"
 
 constexpr int SUMS = Epilogue::SUMS, RESULTS = IMAGES * HIGH * WIDE, ROUNDS = (RESULTS + 31) / 32;
@@ -64,6 +65,7 @@ KERNEL(THREADS, RESIDENT) grouped(const T* source, const T* weights, const __gri
         float d[HIGH][4] = {};
         u32 start = shared_address(tile) + window_offset();
         UNROLLED (int line = 0; line < TILE_H; ++line) UNROLLED (int term = 0; term < TERMS; term += 2) {
+            if (line % 2 == EMPTY_LINES) continue;
             u32 a[4];
             load_terms<false>(a, start + line * TILE_W * PIXEL, term);
             UNROLLED (int row = 0; row < KH; ++row) {

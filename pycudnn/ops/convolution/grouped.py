@@ -99,6 +99,8 @@ def _launch(
     macros |= {"T": dtype, "TYPE": f'"{dtypes.C_NAMES[dtype]}"', "GROUP": shape.group, "WARPS": tiling.warps}
     macros |= dict(zip(("KH", "KW", "IMAGES", "HIGH", "WIDE"), shape.window + tiling.tile))
     macros |= {"STRIDE": shape.stride, "SPREAD": problem.stride[0] if backward else 1, "FLIPPED": backward}
+    alike = macros["SPREAD"] == 2 and (tiling.tile[1] % 2 == 0 or tiling.counts[1] == 1)
+    macros["EMPTY_LINES"] = 1 - padding[0] % 2 if alike else -1
     program = kernel(f"{name}.cu", name, generated, SLOT=tiling.slot_bytes, RESIDENT=tiling.resident, **macros)
     return program, tiling, sizes + b"".join(map(pack_divisor, tiling.counts[:0:-1]))
 
