@@ -229,7 +229,7 @@ def fold_backward(
         scaled = (factor[:, None] * _rows(w, w.dtype)).T
         adjoint[...] = np.hstack([scaled, -scaled @ (slope * old) / count]).reshape(adjoint.shape)
         adjoint_bias[...] = 0
-        adjoint_bias[0] = -scaled @ sums / count - _rows(adjoint, adjoint.dtype)[:, len(w) :] @ mean
+        adjoint_bias[0] = -_rows(adjoint, adjoint.dtype) @ np.hstack([sums / count, mean])
 
 
 @quiet

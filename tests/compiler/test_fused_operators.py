@@ -73,6 +73,8 @@ def test_folding(rng, products, image, channels, planes, dtype, mean):
         adjoint, biases, both = (nn.numpy(a).astype(np.float32) for a in (adjoint, biases, np.concatenate([g, x], 1)))
         results.append(np.moveaxis(both, 1, -1) @ adjoint[..., 0, 0].T + biases.sum(0))
     close(results[1], results[0], TOLERANCE[dtype] * (1 + mean / 8))
+    for dx in results:  # whatever the weights' rounding, as behind any batch norm
+        assert np.abs(dx.mean((0, 1, 2), np.float64)).max() < 3e-5 * (1 + mean) * dx.std()
 
 
 @pytest.mark.parametrize("dtype", HALVES)

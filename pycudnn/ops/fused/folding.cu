@@ -113,7 +113,7 @@ KERNEL(512) fold(i64 rows, T* folded, float* folded_bias, Kept* kept, float* run
     if (running_variance) running_variance[plane] = rest * running_variance[plane] + rate * variance * (float(rows) / (rows - 1));
 }
 
-// The gradient of the convolution's output is gain g - level - slope (output - its mean).
+// The gradient of the convolution's output is gain (g - level) - slope (output - its mean).
 struct Trend {
     float gain[PLANES], level[PLANES], slope[PLANES];
 };
@@ -138,11 +138,12 @@ KERNEL(256) unfold(i64 rows, Trend* trend, P* weight_gradient, P* gain_gradient,
     if (threadIdx.x < CHANNELS) add(weight_gradient, plane * CHANNELS + c, factor * (centred - slope * spread));
     if (threadIdx.x) return;
     add(gain_gradient, plane, dot * inverse), add(shift_gradient, plane, sum);
-    trend->gain[plane] = factor, trend->level[plane] = factor * sum / rows, trend->slope[plane] = factor * slope / rows;
+    trend->gain[plane] = factor, trend->level[plane] = sum / rows, trend->slope[plane] = factor * slope / rows;
 }
 
 // The weights that take [g | input] to the input's gradient, for eight channels (blockIdx.x) and a strip of the
-// input (blockIdx.y). Each strip writes a row of the bias.
+// input (blockIdx.y). Each strip writes a row of the bias. That comes from the rounded weights, so that the gradient
+// sums to zero over the batch.
 KERNEL(512) adjoint(T* weights, float* biases, const Trend* trend, const Kept* kept, const P* weight) {
     wait_for_inputs();
     int first = blockIdx.x * 8, channel = first + threadIdx.x / 64, c = threadIdx.x % 64, across = blockIdx.y * 64 + c;
@@ -150,8 +151,8 @@ KERNEL(512) adjoint(T* weights, float* biases, const Trend* trend, const Kept* k
     float offset = 0;
 #pragma unroll 4
     for (int plane = across; plane < PLANES; plane += CHANNELS) {
-        float own = float(weight[plane * CHANNELS + channel]);
-        row[plane] = T(own * trend->gain[plane]), offset += own * trend->level[plane];
+        T rounded = row[plane] = T(float(weight[plane * CHANNELS + channel]) * trend->gain[plane]);
+        offset += float(rounded) * trend->level[plane];
     }
     auto sloped = [&](int plane, float (&factors)[8]) {
         load(factors, weight + plane * CHANNELS + first);
