@@ -20,8 +20,6 @@ from pycudnn.ops.fused.blocks import Blocked
 _FEW_CHANNELS = 4
 #: So do more planes than this. With fewer, a window this wide has most of its pixels in common with its neighbours.
 _FEW_PLANES, _WIDE_WINDOW = 8, 5
-#: Beyond this the kernel that gathers a filter's copies runs out of registers.
-_MOST_CHANNELS = 128
 _WITH_EPILOGUE, _WGRAD = "fused.convolution_with_epilogue", "convolution_backward_filter"
 
 
@@ -124,9 +122,7 @@ class _Reshaping(Rewriter):
         small = max(math.prod(layer.input) * 8 // layer.input[1], math.prod(layer.output)) < 2**30
         plain = max(layer.dilation) == 1 and math.prod(layer.stride) <= 256
         planes, channels, _, width = layer.filter
-        few_planes = (
-            planes <= _FEW_PLANES and width >= _WIDE_WINDOW and channels in range(8, _MOST_CHANNELS + 1, 8)
-        )
+        few_planes = planes <= _FEW_PLANES and width >= _WIDE_WINDOW and channels % 8 == 0 and channels < 2**16
         return quick and small and plain and (channels <= _FEW_CHANNELS or few_planes)
 
     def _best_form(self, layer: Problem, nodes: list[Node]) -> Blocked | None:

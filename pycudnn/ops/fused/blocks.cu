@@ -24,22 +24,23 @@ KERNEL(256) to_blocks(i64 count, Sizes s, T* blocks, Strided<const PIXEL> image)
     store(blocks + index * 8, values);
 }
 
-// The adjoint. A thread writes a pixel or, if it ADDS, accumulates `scale` times that.
+// The adjoint. A thread writes a pixel or, if it ADDS, accumulates `scale` times channel blockIdx.y of one.
 KERNEL(256) from_blocks(i64 count, Sizes s, Strided<PIXEL> image, const T* blocks, const float* bias, double scale) {
     wait_for_inputs();
     I n = I(blockIdx.x) * 256 + I(threadIdx.x);
     if (n >= count) return;
     int x = s.columns.take(n), y = s.rows.take(n);
-    float sums[CHANNELS];
-    UNROLLED (int c = 0; c < CHANNELS; ++c) sums[c] = bias ? bias[c] : 0;
+    constexpr int OWN = ADDS ? 1 : CHANNELS;
+    float sums[OWN];
+    UNROLLED (int c = 0; c < OWN; ++c) sums[c] = bias ? bias[blockIdx.y + c] : 0;
     UNROLLED (int copy = 0; copy < COPIES; ++copy) {
         u32 row = y + s.top, column = x + s.left + copy * SHIFT;
         if (row / BH >= s.block_rows || column / BW >= s.block_columns) continue;
         I block = ((copy * s.images + n) * s.block_rows + row / BH) * s.block_columns + column / BW;
-        UNROLLED (int c = 0; c < CHANNELS; ++c) sums[c] += float(blocks[block * DEPTH + (row % BH * BW + column % BW) * CHANNELS + c]);
+        UNROLLED (int c = 0; c < OWN; ++c) sums[c] += float(blocks[block * DEPTH + (row % BH * BW + column % BW) * CHANNELS + blockIdx.y + c]);
     }
-    UNROLLED (int c = 0; c < CHANNELS; ++c) {
-        PIXEL* to = image.at(n, c, y, x);
+    UNROLLED (int c = 0; c < OWN; ++c) {
+        PIXEL* to = image.at(n, blockIdx.y + c, y, x);
         *to = PIXEL(ADDS ? float(*to) + float(scale) * sums[c] : sums[c]);
     }
 }

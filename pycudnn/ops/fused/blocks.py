@@ -96,4 +96,4 @@ def _launch(
     macros = {"CHANNELS": channels, "DEPTH": blocks.shape[1], "BH": cut.block[0], "BW": cut.block[1]}
     macros |= {"COPIES": cut.copies, "SHIFT": cut.shift, "ADDS": adds}
     source = kernel("blocks.cu", name, T=blocks.dtype, PIXEL=image.dtype, I=index_type(blocks, image), **macros)
-    call.launch(source, ceil_div(count, 256), 256, count, sizes, *rest)
+    call.launch(source, (ceil_div(count, 256), channels if adds else 1), 256, count, sizes, *rest)
