@@ -22,6 +22,9 @@ _MOST_TERMS = 81
 #: With this few, a block starts cheaply, and so takes only a short run of tiles. Over a long one the strips drift
 #: apart, and no longer share the lines in the cache.
 _FEW_TERMS, _SHORT_RUN = 9, 6
+#: A filter's gradient of that kind, over this many pixels or more, is quickest if one strip has all the channels.
+#: Each then takes this much shared memory, for two tiles that are worth their halo.
+_MANY_PIXELS, _BYTES_A_CHANNEL = 1 << 18, 1600
 
 
 def supports(problem: Problem, architecture: int) -> bool:
@@ -42,6 +45,8 @@ class _Shape(NamedTuple):
     wgrad: bool
     per_image: bool
     sums: int
+    #: Whether it does nothing but read large images.
+    streams: bool = False
 
 
 class _Tiling(NamedTuple):
@@ -65,7 +70,10 @@ def _tilings(shape: _Shape, multiprocessors: int, shared_memory: int) -> Iterato
     wide = ceil_div(width, ceil_div(width, 16))
     together = 1 if shape.per_image or wide < width else min(16 // wide, images)
     heights = {ceil_div(height, parts) for parts in range(ceil_div(height, 16), height + 1)}
-    for warps, high in product(range(blocks, min(8, channels // 8) + 1, blocks), heights):
+    widths = [*range(blocks, min(8, channels // 8) + 1, blocks)]
+    if shape.streams and rows * columns * blocks <= _FEW_TERMS and channels * _BYTES_A_CHANNEL <= shared_memory:
+        widths = [channels // 8]
+    for warps, high in product(widths, heights):
         tile, terms = (together, high, wide), columns * blocks
         pixels = together * ((high - 1) * shape.stride + rows) * ((wide - 1) * shape.stride + columns)
         slot = max((pixels + 16 * high * shape.wgrad) * (warps | 1) * 16, shape.sums * warps * 1024)
@@ -127,8 +135,9 @@ def add_wgrad(
     call: Call, problem: Problem, dw: DeviceArray, x: DeviceArray, dy: DeviceArray, prologue: Prologue, scale: Any
 ) -> None:
     images, pitches = zip(*(pitched(call, image, np.dtype(problem.dtype)) for image in (x, dy)))
-    shape = _Shape(problem.output, problem.filter[1], problem.filter[2:], problem.stride[0], True, False, 0)
     before, fuses = prologue.body(), prologue.fusion is not None
+    streams = not fuses and dy.size // dy.shape[1] >= _MANY_PIXELS
+    shape = _Shape(problem.output, problem.filter[1], problem.filter[2:], problem.stride[0], True, False, 0, streams)
     program, tiling, sizes = _launch(call, "grouped_wgrad", problem, shape, pitches, before.source, PROLOGUE=fuses)
     partials = call.scratch((tiling.grid[1] * dw.size,), dtypes.float32)
     arguments = *images, sizes, before.arguments, partials
