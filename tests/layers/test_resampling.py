@@ -41,6 +41,14 @@ def test_upsample(device, rng, mode, rank):
             agree(device, rng, nn.Upsample(**options), lambda x, options=options: F.interpolate(x, **options), shape)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize("shape", [(2, 16, 1, 1), (2, 3, 3, 1), (1, 21, 2, 4)])
+def test_large_factors(device, rng, shape, mode, dtype):
+    """On the GPU their gradients are summed one axis at a time."""
+    agree(device, rng, nn.Upsample((24, 37), None, mode), torch.nn.Upsample((24, 37), None, mode), shape, dtype)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
 @pytest.mark.parametrize("channels", [3, 16])

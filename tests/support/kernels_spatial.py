@@ -20,6 +20,7 @@ def list_kernels(call, dtype):
     call.run(ops.region_pool_forward, pixel, call.array("int32", *pixel.shape), x, None, None)
     call.run(ops.region_pool_backward, x, y, call.array("int32", *y.shape), (2, 2))
     call.run(ops.resample_forward, x, y, Sampling("LINEAR"))
+    call.run(ops.resample_backward, call.array(dtype, 2, 8, 1, 2), call.array(dtype, 2, 8, 16, 16), Sampling("LINEAR"))
     call.run(ops.resample_backward, pooled, volume, Sampling("NEAREST", factors=(2.1,) * 3, precision="float64"))
     call.run(ops.softmax_forward, x, x, "SOFTMAX", False)
     call.run(ops.softmax_backward, x, x, x, "LOG_SOFTMAX", True)

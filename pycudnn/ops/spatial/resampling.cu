@@ -1,6 +1,6 @@
 // Padding and resizing along 1 to 3 AXES. Along each, an output is a weighted sum of a few inputs, as METHOD says.
 // With ADJOINT the kernel goes the other way. That is a gather too, so there are no atomics and the bits repeat.
-// A thread writes PATCH by PATCH pixels. P is the type of positions.
+// A thread writes PATCH by PATCH pixels. It reads type S and writes T, and P is the type of positions.
 #include "pixels.cuh"
 
 enum Method { REFLECT, REPLICATE, CIRCULAR, NEAREST, LINEAR, CUBIC };
@@ -108,7 +108,7 @@ INLINE void for_sources(const Axis& axis, int place, int first, Visit visit) {
 
 // The pitches are the distances from one pixel to the next.
 KERNEL(256) resample(i64 count, Grid grid, Divisor frames, Axis deep, Axis down, Axis along, T* out, i64 out_pitch,
-                     const T* source, i64 source_pitch) {
+                     const S* source, i64 source_pitch) {
     wait_for_inputs();
     I index = I(blockIdx.x) * 256 + I(threadIdx.x);
     if (index >= count) return;
@@ -127,8 +127,8 @@ KERNEL(256) resample(i64 count, Grid grid, Divisor frames, Axis deep, Axis down,
                 I line = ((volume * length(deep) + t) * length(down) + row) * length(along);
                 for_sources<true, REACH_W>(along, spot.column * PATCH + b, left, [&](int column, A column_weight) {
                     A weight = frame_weight * row_weight * column_weight;
-                    const T* from = source + ((line + column) * I(source_pitch) + spot.channel);
-                    auto pixel = fetch_if(!ADJOINT || METHOD >= NEAREST || weight != 0, from, Pack<T, WIDTH>{});
+                    const S* from = source + ((line + column) * I(source_pitch) + spot.channel);
+                    auto pixel = fetch_if(!ADJOINT || METHOD >= NEAREST || weight != 0, from, Pack<S, WIDTH>{});
                     used |= weight != 0;
                     UNROLLED (int c = 0; c < WIDTH; ++c) sums[a][b][c] += weight * A(pixel.at[c]);
                 });

@@ -13,10 +13,13 @@ from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
 from pycudnn.ops.call import Call, ceil_div, operator
 from pycudnn.ops.spatial.pixels import pitch, readable_pixels, writable_pixels
+from pycudnn.ops.staging import writable
 
 Method = Literal["REFLECT", "REPLICATE", "CIRCULAR", "NEAREST", "LINEAR", "CUBIC"]
 #: The inputs that make one output along an axis, for the methods that resize.
 TAPS = {"NEAREST": 1, "LINEAR": 2, "CUBIC": 4}
+#: A gradient with more terms than this for each pixel is summed one axis at a time.
+_MOST_TERMS = 64
 
 
 class Sampling(NamedTuple):
@@ -91,27 +94,47 @@ class Axis(NamedTuple):
 def resample_forward(call: Call, y: DeviceArray, x: DeviceArray, sampling: Sampling) -> None:
     """y's shape gives the new size."""
     x, y = readable_pixels(call, x), writable_pixels(call, y, x.dtype)
-    _launch(call, False, x, y, sampling)
+    _launch(call, False, x, y, sampling, sampling.axes(x.shape, y.shape, x.dtype))
 
 
 @operator(outputs=1)
 def resample_backward(call: Call, dx: DeviceArray, dy: DeviceArray, sampling: Sampling) -> None:
-    dy, dx = readable_pixels(call, dy, dx.dtype), writable_pixels(call, dx)
-    _launch(call, True, dx, dy, sampling)
+    axes, taps = sampling.axes(dx.shape, dy.shape, dx.dtype), TAPS.get(sampling.method, 0)
+    dy = readable_pixels(call, dy, dx.dtype)
+    if not (len(axes) == 2 and taps and math.prod(axis.reach(taps) for axis in axes) > _MOST_TERMS):
+        _launch(call, True, writable_pixels(call, dx), dy, sampling, axes)
+        return
+    # Along the rows, and then down the columns, where a whole row stands for a pixel.
+    (images, channels, height, width), tall = dx.shape, dy.shape[2]
+    narrow = call.scratch((images * tall, channels, 1, width), dtypes.accumulator(dx.dtype))
+    _launch(call, True, narrow, _lines(dy, images * tall, channels, dy.shape[3], pitch(dy)), sampling, axes[1:])
+    row = width * channels
+    dx, narrow = _lines(writable(call, dx), images, row, height, row), _lines(narrow, images, row, tall, row)
+    _launch(call, True, dx, narrow, sampling, axes[:1])
 
 
-def _launch(call: Call, adjoint: bool, x: DeviceArray, y: DeviceArray, sampling: Sampling) -> None:
-    axes, taps = sampling.axes(x.shape, y.shape, x.dtype), TAPS.get(sampling.method, 0)
-    out, source = (x, y) if adjoint else (y, x)
+def _lines(array: DeviceArray, images: int, channels: int, length: int, step: int) -> DeviceArray:
+    """Its memory as images of one row."""
+    return array._view((images, channels, 1, length), (length * step, 1, length * step, step))
+
+
+def _launch(call: Call, adjoint: bool, x: DeviceArray, y: DeviceArray, sampling: Sampling, axes: list[Axis]) -> None:
+    taps, (out, source) = TAPS.get(sampling.method, 0), (x, y) if adjoint else (y, x)
     channels = x.shape[1] if x.ndim > 3 else 1  # an array of three axes lies in C order
-    width = 3 if channels == 3 else vector_width(channels, x.dtype)
+    width = 3 if channels == 3 else vector_width(channels, x.dtype, y.dtype)
     frames, rows, columns = (1, 1, *out.shape[2:])[-3:]
     patch = 2 if taps in (1, 2) and not adjoint and rows % 2 == columns % 2 == 0 else 1
     doubling = all(axis.outputs == 2 * axis.inputs and axis.ratio == 0.5 for axis in axes)
     doubling &= taps == 1 or (taps == 2 and sampling.grid == "half_pixel")
     reaches = [1, 1, *(axis.reach(taps) if adjoint and taps and not doubling else 1 for axis in axes)][-3:]
-    macros: dict[str, Any] = {"T": x.dtype, "A": dtypes.accumulator(x.dtype), "P": axes[0].ratio.dtype}
-    macros |= {"METHOD": sampling.method, "ADJOINT": adjoint, "AXES": len(axes), "DOUBLING": doubling}
+    macros: dict[str, Any] = {"T": out.dtype, "S": source.dtype, "A": dtypes.accumulator(x.dtype)}
+    macros |= {
+        "P": axes[0].ratio.dtype,
+        "METHOD": sampling.method,
+        "ADJOINT": adjoint,
+        "AXES": len(axes),
+        "DOUBLING": doubling,
+    }
     macros |= dict(zip(("REACH_T", "REACH_H", "REACH_W"), reaches))
     program = kernel("resampling.cu", "resample", I=index_type(x, y), J="int", WIDTH=width, PATCH=patch, **macros)
     count = math.prod(out.shape) // (width * patch**2)
