@@ -53,6 +53,9 @@ class Descriptor:
         array = (_C_TYPES.get(type, ctypes.c_int) * most)()
         return array[: self._read(attribute, type, array)]
 
+    def text(self, attribute: Attr) -> bytes:
+        return bytes(self.get(attribute, Type.CHAR, self.count(attribute, Type.CHAR))).rstrip(b"\0")
+
     def parts(self, attribute: Attr, kind: Kind, most: int = 1) -> list["Descriptor"]:
         """An attribute that is made of descriptors. cuDNN fills in ones that the caller has created."""
         parts = [Descriptor(kind) for _ in range(most)]

@@ -32,6 +32,10 @@ class Plan:
         self.workspace: int = descriptor.get(Attr.EXECUTION_PLAN_WORKSPACE_SIZE, Type.INT64)[0]
         self.lock = threading.Lock()  # some engines keep launch state in their plan
 
+    def saved(self) -> bytes:
+        """cuDNN's own JSON, which has the kernels that it has compiled for this plan."""
+        return self.descriptor.text(Attr.EXECUTION_PLAN_JSON_REPRESENTATION)
+
     def bind(self, stream: Any, addresses: Sequence[int], workspace: int) -> "Execution":
         return Execution(self, stream.device.index, addresses, workspace)
 
@@ -90,19 +94,27 @@ class OperationGraph:
                 )
                 for choice in config.parts(Attr.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE, _MOST_ITEMS)
             )
-            behavior = engine.get(Attr.ENGINE_BEHAVIOR_NOTE, Type.BEHAVIOR_NOTE, _MOST_ITEMS)
-            yield Engine(
-                engine.get(Attr.ENGINE_GLOBAL_INDEX, Type.INT64)[0],
-                tuple(knobs),
-                _notes(engine),
-                BehaviorNote.RUNTIME_COMPILATION in behavior,
-            )
+            index = engine.get(Attr.ENGINE_GLOBAL_INDEX, Type.INT64)[0]
+            yield Engine(index, tuple(knobs), _notes(engine), _compiles(engine))
+
+    def _engine(self, index: int) -> Descriptor:
+        engine = Descriptor(Kind.ENGINE).link(Attr.ENGINE_OPERATION_GRAPH, self._graph)
+        return self._finalize(engine.set(Attr.ENGINE_GLOBAL_INDEX, Type.INT64, index), None, Attr.ENGINE_DEVICEPROP)
+
+    def compiles_at_run_time(self, index: int) -> bool:
+        return _compiles(self._engine(index))
+
+    def restored(self, index: int, saved: bytes) -> Plan:
+        """Raises CudnnError if the plan was saved for another cuDNN, card or driver, or is cut short."""
+        plan = Descriptor(Kind.EXECUTION_PLAN).set(Attr.EXECUTION_PLAN_JSON_REPRESENTATION, Type.CHAR, *saved, 0)
+        return self._plan(plan, self._engine(index))
+
+    def _plan(self, plan: Descriptor, engine: Descriptor) -> Plan:
+        return Plan(self._finalize(plan, Attr.EXECUTION_PLAN_HANDLE, Attr.EXECUTION_PLAN_DEVICEPROP), _notes(engine))
 
     def plan(self, index: int, knobs: Knobs) -> Plan:
         """Raises CudnnError if that engine cannot run this graph."""
-        engine = Descriptor(Kind.ENGINE).link(Attr.ENGINE_OPERATION_GRAPH, self._graph)
-        engine.set(Attr.ENGINE_GLOBAL_INDEX, Type.INT64, index)
-        self._finalize(engine, None, Attr.ENGINE_DEVICEPROP)
+        engine = self._engine(index)
         config = Descriptor(Kind.ENGINECFG).link(Attr.ENGINECFG_ENGINE, engine)
         choices = [
             Descriptor(Kind.KNOB_CHOICE)
@@ -114,13 +126,17 @@ class OperationGraph:
         if choices:
             config.link(Attr.ENGINECFG_KNOB_CHOICES, *choices)
         plan = Descriptor(Kind.EXECUTION_PLAN).link(Attr.EXECUTION_PLAN_ENGINE_CONFIG, config.finalize())
-        return Plan(self._finalize(plan, Attr.EXECUTION_PLAN_HANDLE, Attr.EXECUTION_PLAN_DEVICEPROP), _notes(engine))
+        return self._plan(plan, engine)
 
 
 @lru_cache(maxsize=4)
 def _properties(description: str) -> Descriptor:
     properties = Descriptor(Kind.DEVICEPROP)
     return properties.set(Attr.DEVICEPROP_JSON_REPRESENTATION, Type.CHAR, *description.encode(), 0).finalize()
+
+
+def _compiles(engine: Descriptor) -> bool:
+    return BehaviorNote.RUNTIME_COMPILATION in engine.get(Attr.ENGINE_BEHAVIOR_NOTE, Type.BEHAVIOR_NOTE, _MOST_ITEMS)
 
 
 def _notes(engine: Descriptor) -> tuple[str, ...]:
@@ -131,5 +147,4 @@ def _notes(engine: Descriptor) -> tuple[str, ...]:
 def describe_device(device: int) -> str:
     """cuDNN's own JSON description of the current device."""
     properties = Descriptor(Kind.DEVICEPROP).set(Attr.DEVICEPROP_HANDLE, Type.HANDLE, handle(device).pointer)
-    size = properties.finalize().count(Attr.DEVICEPROP_JSON_REPRESENTATION, Type.CHAR)
-    return bytes(properties.get(Attr.DEVICEPROP_JSON_REPRESENTATION, Type.CHAR, size)).rstrip(b"\0").decode()
+    return properties.finalize().text(Attr.DEVICEPROP_JSON_REPRESENTATION).decode()

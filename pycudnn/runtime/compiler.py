@@ -32,6 +32,21 @@ def _disk_cache(directory: Path) -> Any:
     return package("cuda.core.utils").FileStreamProgramCache(directory, max_size_bytes=_CACHE_BYTES)
 
 
+def read_compiled(key: bytes) -> bytes | None:
+    try:
+        return _disk_cache(cache_directory() / "kernels").get(key)
+    except OSError:
+        return None  # writing will fail too, and warn
+
+
+def keep_compiled(key: bytes, code: bytes) -> None:
+    directory = cache_directory() / "kernels"
+    try:
+        _disk_cache(directory)[key] = code
+    except OSError as error:
+        warnings.warn(f"compiled kernels cannot be kept in {directory}: {error.strerror}", stacklevel=1)
+
+
 def compile_cubin(source: str, architecture: int, fresh: bool = False) -> bytes:
     """Machine code for sm_`architecture`. `fresh` replaces what the cache holds.
 
@@ -44,18 +59,11 @@ def compile_cubin(source: str, architecture: int, fresh: bool = False) -> bytes:
     key = package("cuda.core.utils").make_program_cache_key(
         code=source, code_type="c++", options=options, target_type="cubin"
     )
-    directory = cache_directory() / "kernels"
-    try:
-        if not fresh and (cubin := _disk_cache(directory).get(key)):
-            return cubin
-    except OSError:
-        pass  # writing will fail too, and warn
+    if not fresh and (cubin := read_compiled(key)):
+        return cubin
     try:
         cubin = bytes(core.Program(source, "c++", options).compile("cubin").code)
     except Exception as error:  # cuda.core 1.2 does not export its NVRTCError
         raise CudaError(f"NVRTC could not compile a kernel for sm_{architecture}: {error}") from None
-    try:
-        _disk_cache(directory)[key] = cubin
-    except OSError as error:
-        warnings.warn(f"compiled kernels cannot be kept in {directory}: {error.strerror}", stacklevel=1)
+    keep_compiled(key, cubin)
     return cubin

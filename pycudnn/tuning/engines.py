@@ -1,14 +1,18 @@
 """The engines for a problem, cuDNN's and our own: which the settings allow, and their plans."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import astuple
 from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from pycudnn.cudnn import library
 from pycudnn.cudnn.convolution import Problem, describe
 from pycudnn.cudnn.enums import Heuristic
 from pycudnn.cudnn.plan import Engine, Knobs, OperationGraph, Plan
 from pycudnn.errors import CudnnError
+from pycudnn.runtime.compiler import keep_compiled, read_compiled, workers
 from pycudnn.runtime.device import FIRST_WITH_BFLOAT16
 from pycudnn.runtime.device import device as device_at
 from pycudnn.tuning.entry import Candidate, Key
@@ -53,7 +57,32 @@ def build_plan(problem: Problem, device: int | str, engine: int, knobs: Knobs) -
 
 @lru_cache(maxsize=MOST_PLANS)
 def cudnn_plan(problem: Problem, device: int | str, engine: int, knobs: Knobs) -> Plan:
-    return operation_graph(problem, device).plan(engine, knobs)
+    """A plan that cuDNN has to compile is kept on disk, among our own kernels."""
+    graph = operation_graph(problem, device)
+    if isinstance(device, str) or not graph.compiles_at_run_time(engine):
+        return graph.plan(engine, knobs)
+    key = repr((library.version(), library.cuda_version(), device_at(device).name, astuple(problem), engine, knobs))
+    if saved := read_compiled(key.encode()):
+        with suppress(CudnnError):
+            return graph.restored(engine, saved)
+    plan = graph.plan(engine, knobs)
+    with suppress(CudnnError):  # not every engine can be saved
+        keep_compiled(key.encode(), plan.saved())
+    return plan
+
+
+def _side_by_side(problem: Problem, device: int | str, engines: Iterator[Engine]) -> Iterator[Engine]:
+    """The same engines. At the first that compiles at run time, the plans of all such are built on all cores."""
+
+    def build(engine: Engine) -> None:
+        with device_at(int(device)).current(), suppress(CudnnError):
+            cudnn_plan(problem, device, engine.index, engine.knobs)
+
+    for engine in engines:
+        rest = [engine, *engines] if engine.compiled_at_run_time else [engine]
+        for job in [workers().submit(build, other) for other in rest if other.compiled_at_run_time]:
+            job.result()
+        yield from rest
 
 
 def why_excluded(key: Key, engine: int, knobs: Knobs, notes: tuple[str, ...]) -> str | None:
@@ -88,14 +117,15 @@ def _cudnn_candidates(key: Key, device: int | str, beside_ours: bool) -> Iterato
         )
     for last_resort in (False, True):
         found = False
-        for engine in _engines(key, device, SUGGESTIONS_BESIDE_OURS if beside_ours else SUGGESTIONS):
-            if _is_last_resort(engine, problem.groups > 1 and not beside_ours) == last_resort:
-                try:
-                    plan = cudnn_plan(problem, device, engine.index, engine.knobs)
-                except CudnnError:
-                    continue  # the heuristics do suggest engines that then decline
-                found = True
-                yield Candidate(problem.operation, engine.index, engine.knobs, plan.notes, plan.workspace)
+        offered = _engines(key, device, SUGGESTIONS_BESIDE_OURS if beside_ours else SUGGESTIONS)
+        wanted = (e for e in offered if _is_last_resort(e, problem.groups > 1 and not beside_ours) == last_resort)
+        for engine in _side_by_side(problem, device, wanted):
+            try:
+                plan = cudnn_plan(problem, device, engine.index, engine.knobs)
+            except CudnnError:
+                continue  # the heuristics do suggest engines that then decline
+            found = True
+            yield Candidate(problem.operation, engine.index, engine.knobs, plan.notes, plan.workspace)
         if found:
             return
     raise CudnnError(f"cuDNN has no {'deterministic ' * key.deterministic}engine for {problem}")
