@@ -35,7 +35,8 @@ def hostile(monkeypatch):
         jobs = [number for number, launch in enumerate(launches) if launch.aside]
         times = dict(zip(jobs, [*jobs[memory.JOBS_AT_ONCE :], *[np.inf] * memory.JOBS_AT_ONCE]))
         order = sorted(range(len(launches)), key=lambda number: times.get(number, number + 0.5))
-        start(self, device, [launches[number] for number in order], *arguments)
+        # On the first stream, since on the second they could run later still.
+        start(self, device, [launches[number]._replace(aside=False) for number in order], *arguments)
 
     def poisoned(self, blocks, *arguments):
         blocks["transient"][...] = 255
