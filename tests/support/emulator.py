@@ -21,9 +21,9 @@ from pycudnn.ops.call import Listing, _pack
 from pycudnn.ops.convolution import tensor_maps
 from pycudnn.runtime.memory import Memory
 
-HEADER = Path(__file__).with_suffix(".h")
+HEADER, RUNTIME = (Path(__file__).with_suffix(suffix) for suffix in (".h", ".cpp"))
 QUALIFIERS = ["__device__=", "__global__=", "__forceinline__=inline", "__launch_bounds__(...)=", "__grid_constant__="]
-OPTIONS = "-std=c++17 -w -O0 -pipe -fno-strict-aliasing -fPIC -fvisibility-inlines-hidden -fno-gnu-unique"
+OPTIONS = "-std=c++17 -w -Wno-psabi -pipe -fno-strict-aliasing -fPIC -fvisibility-inlines-hidden -fno-gnu-unique"
 #: Instructions as C++, where {0}, {1}... are the operands and {bf16} says whether the type is that.
 INSTRUCTIONS = {
     r"$|griddepcontrol|fence|setmaxnreg|wgmma\.(fence|commit)|cp\.async\.commit": "",
@@ -43,9 +43,8 @@ INSTRUCTIONS = {
     r"cp\.async\.bulk\.tensor\.2d": "fetch_box({0}, {1}, {2}, {3}, {4})",
     r"cp\.async\.bulk\.tensor\.4d": "fetch_box({0}, {1}, {2}, {3}, {4}, {5}, {6})",
     r"cp\.async\.bulk": "memcpy(shared_at({0}), {1}, {3}), barrier({2}).change(0, -int({3}))",
-    r"cp\.async\.cg": "copies[threadIdx.x].push_back("
-    "[=] {{ memset(shared_at({0}), 0, 16), memcpy(shared_at({0}), {1}, {2}); }})",
-    r"cp\.async\.wait": "for (auto& copy : std::exchange(copies[threadIdx.x], {{}})) copy()",
+    r"cp\.async\.cg": "start_copy({0}, {1}, {2})",
+    r"cp\.async\.wait": "finish_copies()",
     r"ldmatrix": "ldmatrix({trans}, {outputs}, {inputs})",
     r"mma\.sync.*k16": "mma({bf16}, 16, {outputs}, {{{{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}}})",
     r"mma\.sync.*k8": "mma({bf16}, 8, {outputs}, {{{{{4}, {5}}}, {{{6}}}}})",
@@ -68,6 +67,7 @@ def _statement(match):
 def _kept(key, suffix):
     folder = Path(tempfile.gettempdir(), "pycudnn-emulator")
     folder.mkdir(exist_ok=True)
+    key += HEADER.read_text() + RUNTIME.read_text() + OPTIONS
     return folder / (hashlib.sha256(key.encode()).hexdigest()[:20] + suffix)
 
 
@@ -79,27 +79,36 @@ def _compile(target, *arguments, source=None):
 
 def _precompiled_header():
     """Parsing the standard library would take most of each kernel's time."""
-    header = _kept(HEADER.read_text(), ".h.gch")
+    header = _kept("header", ".h.gch")
     if not header.exists():
         _compile(header, "-xc++-header", HEADER)
     return header.with_suffix("")
 
 
+def _runtime():
+    library = _kept("runtime", ".so")
+    if not library.exists():
+        _compile(library, "-shared", "-O2", RUNTIME)
+    return library
+
+
 @cache
 def _built(kernel):
-    library = _kept(kernel.source + kernel.name + HEADER.read_text() + repr(INSTRUCTIONS), ".so")
+    library = _kept(kernel.source + kernel.name + repr(INSTRUCTIONS), ".so")
     if not library.exists():
         macros = [f"-D{macro}" for macro in [*QUALIFIERS, "__CUDA_ARCH__=900", "_Pragma(x)="]]
         source = subprocess.run(
             ["cpp", "-w", "-P", "-xc++", *macros], input=kernel.source, text=True, capture_output=True
         ).stdout
         source = re.sub(rf"asm(?: volatile)?\(\s*((?:{STRING}\s*)+)([^;]*)\);", _statement, source)
-        source = re.sub(r"extern __shared__ (\w+) (\w+)\[\];", r"auto* \2 = (\1*)shared_memory;", source)
+        source = re.sub(r"extern __shared__ (\w+) (\w+)\[\];", r"auto* \2 = (\1*)emulator::shared_memory;", source)
         source = source.replace("__shared__", "static") + (
             'extern "C" bool launch(unsigned x, unsigned y, unsigned threads, void** arguments, const int* sizes) {'
             f"gridDim = {{x, y}}, blockDim = {{threads, 1}}; return emulator::run({kernel.name}, arguments, sizes); }}"
         )
-        _compile(library, "-shared", "-include", _precompiled_header(), "-xc++", "-", source=source)
+        # The runtime brings the standard libraries, which are slow to link.
+        linking = "-shared", "-nostdlib", "-xnone", _runtime()
+        _compile(library, "-include", _precompiled_header(), "-xc++", "-", *linking, source=source)
     launch = ctypes.CDLL(str(library)).launch
     launch.restype = ctypes.c_bool
     return launch
