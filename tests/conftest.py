@@ -1,5 +1,6 @@
 """One suite for both devices. Without a GPU its GPU half is skipped, and counted."""
 
+import gc
 import importlib.util
 import os
 import tempfile
@@ -25,6 +26,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Each process keeps its algorithms in a folder of its own. Compiled kernels stay shared."""
+    gc.set_threshold(20_000)  # at Python's 700, looking for cycles takes a tenth of the suite's time
     kernels = (cache_directory() / "kernels").resolve()
     kernels.mkdir(parents=True, exist_ok=True)
     folder = tempfile.TemporaryDirectory(prefix="pycudnn-")
@@ -33,6 +35,20 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(pycudnn.cache.clear)  # so that nothing is left to write at exit
     pycudnn.config.tuning_budget = None  # or a test's engines would depend on how long the tests before it took
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m alone` and `-m toolkit` choose a few tests, so they leave unread the files that do not name their mark."""
+    mark = config.getoption("markexpr")
+    if mark in ("alone", "toolkit") and collection_path.match("test_*.py"):
+        return f"mark.{mark}" not in collection_path.read_text(encoding="utf-8") or None
+    return None
+
+
+def pytest_collection_finish():
+    """The tests and the packages that they import stay to the end, so no search for cycles need go through them."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
