@@ -4,6 +4,7 @@ import ast
 import graphlib
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 
@@ -69,11 +70,14 @@ def imported_by(node, package):
             yield from imported_by(child, package)
 
 
+@cache
 def imports(folder):
+    found = []
     for path in sorted((ROOT / folder).rglob("*.py")):
         name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for target in imported_by(ast.parse(path.read_text(encoding="utf-8")), name.rpartition(".")[0]):
-            yield name, target
+            found.append((name, target))
+    return found
 
 
 def part_of(name):
