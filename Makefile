@@ -11,7 +11,7 @@ demo:
 	@$(call with,examples $(CUDA)) examples/dcgan.py $(ARGS)
 
 test:
-	@$(call with,test $(CUDA)) -m pytest -n auto --maxprocesses 8 $(ARGS)
+	@$(call with,test $(CUDA)) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 	@# These need the card to themselves. Status 5 says that ARGS selects none of them.
 	@$(call with,test $(CUDA)) -m pytest $(ARGS) -m alone -n 0 -s || [ $$? -eq 5 ]
 
