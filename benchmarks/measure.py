@@ -30,7 +30,7 @@ class Result:
     ours_peak_bytes: int | None = None
     peers_us: dict[str, float] = field(default_factory=dict)
     peers_peak_bytes: dict[str, int] = field(default_factory=dict)
-    #: Where `ours_us` is the slowest of several ways to pose the problem, or has several parts.
+    #: Where `ours_us` is the slowest of several variants of the problem, or has several parts.
     variants_us: dict[str, float] = field(default_factory=dict)
     #: From `nn.compile` to the end of the first training step, with empty caches and with warm ones.
     cold_s: float | None = None

@@ -68,7 +68,7 @@ class Ours:
         if row.dtype != "float32":
             layer.autocast(row.dtype)
         self.inputs = [filled(data.shape, data.dtype or row.dtype, data.fill) for data in row.inputs]
-        self.input = row.pose(self.inputs)
+        self.input = row.arrange(self.inputs)
         self.parameters, self.gradients, self.targets, self.gradOutputs = [], [], [], []
         if row.target is not None:
             self.second = filled(row.target.shape, row.target.dtype or row.dtype, row.target.fill)

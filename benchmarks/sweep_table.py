@@ -33,7 +33,7 @@ class Row:
     #: The layer's fields that the peer needs, beyond the parameters.
     constants: tuple[str, ...] = ()
     #: From the list of inputs to what the layer takes.
-    pose: Callable[[list[Any]], Any] = lambda inputs: inputs if len(inputs) > 1 else inputs[0]
+    arrange: Callable[[list[Any]], Any] = lambda inputs: inputs if len(inputs) > 1 else inputs[0]
     #: Any but float32 is the inputs' type, with autocast on both sides.
     dtype: str = "float32"
     #: As a share of the norm. TF32 on either side would exceed the default.
@@ -115,13 +115,13 @@ def rows(tiny: bool = False) -> list[Row]:
         last = table[-1]
         table.append(replace(last, name=f"{last.name}:bf16", inputs=list(inputs), dtype="bfloat16", tolerance=2e-2))
 
-    # The first and the third stage of a ResNet, a clip of video, pictures, a batch of sentences, and rows of features.
+    # The first and third stages of a ResNet, a clip of video, RGB images, a batch of sentences, and rows of features.
     N, C, S, K, s = size(64, 2), size(64, 8), size(112, 12), size(256, 8), size(14, 6)
     B, T, D, R, V = size(8, 2), size(100, 6), size(512, 8), size(16384, 12), size(10000, 20)
     image, half, deep = normal(N, C, S, S), normal(N, C, S // 2, S // 2), normal(N, K, s, s)
     volume, clip = normal(B, C, size(16, 4), S // 2, S // 2), normal(B // 2, C, size(8, 4), S // 4, S // 4)
     P = size(256, 12)
-    pictures, positive = normal(N, 3, P, P), between(0.1, 2, *image.shape)
+    rgb, positive = normal(N, 3, P, P), between(0.1, 2, *image.shape)
     frames, steps, features, scores = normal(8 * N, 2 * T, D), normal(T, N, D), normal(R, 4 * D), normal(R // 4, V)
 
     row("Linear", (4 * D, 4 * D), F.linear, normal(R // 4, 4 * D))
@@ -207,12 +207,12 @@ def rows(tiny: bool = False) -> list[Row]:
     row("VolumetricBatchNormalization", (C,), peers.batch_norm, volume, constants=running)
     row("InstanceNormalization", (C,), lambda x, w, b: F.instance_norm(x, weight=w, bias=b), normal(B, C, P, P))
     row("SpatialCrossMapLRN", (5, 0.1), lambda x: F.local_response_norm(x, 5, 0.1), half)
-    row("SpatialSubtractiveNormalization", (3,), peers.subtractive, pictures, constants=("kernel",))
+    row("SpatialSubtractiveNormalization", (3,), peers.subtractive, rgb, constants=("kernel",))
     row(
         "SpatialContrastiveNormalization",
         (3,),
         lambda x, k: peers.divisive(peers.subtractive(x, k), k),
-        pictures,
+        rgb,
         constants=("kernel",),
     )
     row("Normalize", (2,), F.normalize, features)
@@ -255,7 +255,7 @@ def rows(tiny: bool = False) -> list[Row]:
     row("Narrow", (1, 0, 2 * D), lambda x: x[:, : 2 * D].contiguous(), features, copies=True)
     row("Transpose", ([1, 2],), lambda x: x.mT.contiguous(), frames, copies=True)
     row("View", (K * s * s,), lambda x: x.flatten(1), normal(16 * N, K, s, s))
-    row("TotalVariation", (1,), peers.TotalVariation.apply, pictures)
+    row("TotalVariation", (1,), peers.TotalVariation.apply, rgb)
 
     row("Sum", (1,), lambda x: x.sum(1), frames)
     row("Mean", (1,), lambda x: x.mean(1), features)
@@ -293,11 +293,11 @@ def rows(tiny: bool = False) -> list[Row]:
         (D, D),
         peers.Recurrent(torch.nn.LSTM, D, D, batches=batches),
         normal(sum(batches), D),
-        pose=lambda inputs: [*inputs, batches],
+        arrange=lambda inputs: [*inputs, batches],
     )
 
     words, labels, shape = indices(V, scores.shape[0]), indices(classes, 2 * B, P, P), features.shape
-    row("MSECriterion", (), F.mse_loss, pictures, target=pictures)
+    row("MSECriterion", (), F.mse_loss, rgb, target=rgb)
     row("SmoothL1Criterion", (), F.smooth_l1_loss, features, target=features)
     row("BCECriterion", (), F.binary_cross_entropy, between(0.01, 0.99, *shape), target=between(0, 1, *shape))
     row(

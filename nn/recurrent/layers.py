@@ -139,7 +139,7 @@ class RNN(Stateful):
     # The passes
 
     def _sequence(self, input: Tree) -> tuple[Array, Recurrence]:
-        """The input, checked and with its steps outermost, and the problem that it poses."""
+        """The input, checked and with its steps outermost, and the recurrence to run on it."""
         stack, packed = self._stack(), isinstance(input, list | tuple)
         x, batches = self._checked_by(packing.unpacked, input) if packed else (input, ())
         self._accept(x)

@@ -44,7 +44,7 @@ def load(path):
 
 @pytest.fixture(autouse=True)
 def no_timing():
-    """These models pose hundreds of small convolutions."""
+    """These models have hundreds of small convolutions."""
     with pycudnn.configure(deterministic=True):
         yield
 

@@ -11,7 +11,7 @@ struct Picks {
 };
 
 // For each row that is picked: how often, and one of the places that pick it, which does the row's work.
-struct Census {
+struct Usage {
     int uses, owner;
 };
 
@@ -38,20 +38,20 @@ KERNEL(256) lookup_check(Picks p, Fault* fault, i64 site) {
     if (i64 place = own_place(); place < p.count && p.row(place) == INVALID) report(fault, site, double(p.indices[place]));
 }
 
-// The census starts at zero. GROUP is 1.
-KERNEL(256) lookup_census(Picks p, Census* census) {
+// `usage` starts at zero. GROUP is 1.
+KERNEL(256) lookup_count_uses(Picks p, Usage* usage) {
     wait_for_inputs();
     i64 place = own_place(), row = place < p.count ? p.row(place) : IGNORED;
     if (row < 0) return;
-    atomicAdd(&census[row].uses, 1);
-    census[row].owner = int(place);
+    atomicAdd(&usage[row].uses, 1);
+    usage[row].owner = int(place);
 }
 
 // GROUP is a warp, and WIDTH 1.
-KERNEL(256) lookup_renorm(Picks p, T* table, const Census* census, double most, double power) {
+KERNEL(256) lookup_renorm(Picks p, T* table, const Usage* usage, double most, double power) {
     wait_for_inputs();
     i64 place = own_place(), row = place < p.count ? p.row(place) : IGNORED;
-    bool owns = row >= 0 && census[row].owner == place;
+    bool owns = row >= 0 && usage[row].owner == place;
     A sum = 0;
     if (owns) OVER_COLUMNS {
         A size = fabs(A(table[row * p.columns + column]));
@@ -62,31 +62,31 @@ KERNEL(256) lookup_renorm(Picks p, T* table, const Census* census, double most, 
 }
 
 // Adds each place's gradient to its row of `sums`, or with `at_owner` to the row at its owner's place. WIDTH is 1.
-KERNEL(256) lookup_scatter(Picks p, A* sums, const Y* dy, const Census* census, double scale, i64 by_uses, i64 at_owner) {
+KERNEL(256) lookup_scatter(Picks p, A* sums, const Y* dy, const Usage* usage, double scale, i64 by_uses, i64 at_owner) {
     wait_for_inputs();
     i64 place = own_place(), row = place < p.count ? p.row(place) : IGNORED;
     if (row < 0) return;
-    A factor = by_uses ? A(scale) / census[row].uses : A(scale);
-    A* to = sums + (at_owner ? census[row].owner : row) * p.columns;
+    A factor = by_uses ? A(scale) / usage[row].uses : A(scale);
+    A* to = sums + (at_owner ? usage[row].owner : row) * p.columns;
 #pragma unroll 4
     OVER_COLUMNS atomicAdd(to + column, factor * A(dy[place * p.columns + column]));
 }
 
 // Each owner adds its row of `sums` to the table's gradient, which so is rounded to 16 bits only once.
-KERNEL(256) lookup_settle(Picks p, T* dw, const A* sums, const Census* census) {
+KERNEL(256) lookup_settle(Picks p, T* dw, const A* sums, const Usage* usage) {
     wait_for_inputs();
     i64 place = own_place(), row = place < p.count ? p.row(place) : IGNORED;
-    if (row < 0 || census[row].owner != place) return;
+    if (row < 0 || usage[row].owner != place) return;
     OVER_COLUMNS dw[row * p.columns + column] = T(A(dw[row * p.columns + column]) + sums[place * p.columns + column]);
 }
 
 // The same sums in a fixed order. Each owner is a warp, which reads the indices 32 at a time until it has met all
 // its row's uses, and takes 32 * WIDTH columns that blockIdx.y chooses.
-KERNEL(256) lookup_gather(Picks p, T* dw, const Y* dy, const Census* census, double scale, i64 by_uses) {
+KERNEL(256) lookup_gather(Picks p, T* dw, const Y* dy, const Usage* usage, double scale, i64 by_uses) {
     wait_for_inputs();
     i64 place = own_place(), row = place < p.count ? p.row(place) : IGNORED;
-    if (row < 0 || census[row].owner != place) return;
-    int lane = threadIdx.x % 32, uses = census[row].uses;
+    if (row < 0 || usage[row].owner != place) return;
+    int lane = threadIdx.x % 32, uses = usage[row].uses;
     A factor = by_uses ? A(scale) / uses : A(scale);
     for (i64 chunk = blockIdx.y; chunk * 32 * WIDTH < p.columns; chunk += gridDim.y) {
         i64 column = (chunk * 32 + lane) * WIDTH;

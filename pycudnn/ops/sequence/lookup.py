@@ -39,10 +39,10 @@ class _Picks:
         source = kernel("lookup.cu", name, **self._types, GROUP=group, WIDTH=width)
         self._call.launch(source, (ceil_div(self._count * group, 256), chunks), 256, self._struct, *arguments)
 
-    def census(self) -> DeviceArray:
-        census = _zeros(self._call, (2 * self._rows,), np.dtype(np.int32))
-        self.launch("lookup_census", census, group=1)
-        return census
+    def count_uses(self) -> DeviceArray:
+        usage = _zeros(self._call, (2 * self._rows,), np.dtype(np.int32))
+        self.launch("lookup_count_uses", usage, group=1)
+        return usage
 
 
 def _zeros(call: Call, shape: Shape, dtype: DType) -> DeviceArray:
@@ -65,7 +65,7 @@ def lookup_renorm(call: Call, table: DeviceArray, indices: DeviceArray, most: fl
     """Shrink each picked row whose norm is above `most` to that norm."""
     table = writable(call, table, keep=True)
     picks = _Picks(call, table, table, indices)
-    picks.launch("lookup_renorm", table, picks.census(), float(most), float(power), group=32)
+    picks.launch("lookup_renorm", table, picks.count_uses(), float(most), float(power), group=32)
 
 
 @operator(outputs=1)
@@ -89,16 +89,16 @@ def lookup_backward(
     )
     faults = call.stream.device.faults
     picks.launch("lookup_check", faults.address, faults.site(index_expectation(caller, dw.shape[0])), group=1)
-    census = picks.census() if by_uses or narrow or config.deterministic else None
+    usage = picks.count_uses() if by_uses or narrow or config.deterministic else None
     if config.deterministic:
         width = vector_width(dw.shape[1], dw.dtype, dy.dtype)
         chunks = min(ceil_div(dw.shape[1], 32 * width), 64)
-        picks.launch("lookup_gather", dw, dy, census, *weighing, width=width, group=32, chunks=chunks)
+        picks.launch("lookup_gather", dw, dy, usage, *weighing, width=width, group=32, chunks=chunks)
         return
     sums = _zeros(call, dy.shape, arithmetic) if narrow else dw
-    picks.launch("lookup_scatter", sums, dy, census, *weighing, int(narrow))
+    picks.launch("lookup_scatter", sums, dy, usage, *weighing, int(narrow))
     if narrow:
-        picks.launch("lookup_settle", dw, sums, census)
+        picks.launch("lookup_settle", dw, sums, usage)
 
 
 def index_expectation(caller: str, rows: int) -> str:
