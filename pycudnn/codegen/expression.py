@@ -3,7 +3,7 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,20 +22,23 @@ class Expr:
     the name of a ufunc. An operand's `dtype` is what it is converted to when it is read.
     """
 
-    __slots__ = ("__weakref__", "_below", "args", "dtype", "op", "value")
+    __slots__ = ("__weakref__", "_below", "_keys", "args", "dtype", "op", "value")
     op: str
     args: tuple["Expr", ...]
     dtype: DType
     value: Any
     #: The nodes that it depends on, in the order of `walk`, once it has been walked.
     _below: list["Expr"] | None
+    #: Its operands' keys, once they have been asked for.
+    _keys: dict[Any, None] | None
 
     def __new__(cls, op: str, args: tuple["Expr", ...], dtype: DType, value: Any = None) -> "Expr":
         key = op, args, dtype, repr(value) if op == "constant" else value  # 0.0 and -0.0 are equal
         with _lock:
             if (expr := _known.get(key)) is None:
                 expr = _known[key] = super().__new__(cls)
-                expr.op, expr.args, expr.dtype, expr.value, expr._below = op, args, dtype, value, None
+                expr.op, expr.args, expr.dtype, expr.value = op, args, dtype, value
+                expr._below = expr._keys = None
         return expr
 
 
@@ -62,38 +65,45 @@ def walk(roots: Iterable[Expr], leaf: Callable[[Expr], bool] | None = None) -> l
     """Each node once, after its arguments. Those of a `leaf` are left out."""
     if leaf is not None:
         return _depth_first(roots, leaf)
-    nodes: list[Expr] = []
+    nodes, roots = list[Expr](), list(roots)
     for root in roots:
         if root._below is None:
             root._below = _depth_first(root.args, None)
         nodes += root._below
         nodes.append(root)
-    return list(dict.fromkeys(nodes))
+    return nodes if len(roots) == 1 else list(dict.fromkeys(nodes))
 
 
 def _depth_first(roots: Iterable[Expr], leaf: Callable[[Expr], bool] | None) -> list[Expr]:
-    order: dict[Expr, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
+    order: dict[Any, None] = {}
+    stack: list[tuple[Any, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
-        expr, expanded = stack.pop()
-        if expr not in order:
-            if expanded or not expr.args or (leaf and leaf(expr)):
+        for expr in stack[-1][1]:
+            if expr not in order:
+                if expr.args and not (leaf and leaf(expr)):
+                    stack.append((expr, iter(expr.args)))
+                    break
                 order[expr] = None
-            else:
-                stack += [(expr, True), *[(arg, False) for arg in reversed(expr.args)]]
-    return list(order)
+        else:
+            order[stack.pop()[0]] = None
+    return list(order)[:-1]
 
 
 def operands_of(*roots: Expr) -> list[Any]:
     """Their keys, each once."""
-    return list({expr.value: None for expr in walk(roots) if expr.op == "operand"})
+    keys: dict[Any, None] = {}
+    for root in roots:
+        if root._keys is None:
+            root._keys = {expr.value: None for expr in walk([root]) if expr.op == "operand"}
+        keys |= root._keys
+    return list(keys)
 
 
 def rewritten(roots: Iterable[Expr], rule: Callable[[Expr], Expr | None]) -> list[Expr]:
     """The graph, rebuilt from the leaves up. `rule` is shown each rebuilt node, and may give another."""
     roots, new = list(roots), dict[Expr, Expr]()
     for expr in walk(roots):
-        args = tuple([new[arg] for arg in expr.args])
+        args = expr.args and tuple(map(new.__getitem__, expr.args))
         rebuilt = expr if args == expr.args else Expr(expr.op, args, expr.dtype, expr.value)
         new[expr] = rule(rebuilt) or rebuilt
     return [new[root] for root in roots]
@@ -105,7 +115,7 @@ def substituted(root: Expr, values: Mapping[Any, Expr]) -> Expr:
     def rule(expr: Expr) -> Expr | None:
         return cast(values[expr.value], expr.dtype) if expr.op == "operand" and expr.value in values else None
 
-    return rewritten([root], rule)[0]
+    return rewritten([root], rule)[0] if values else root
 
 
 def renamed(roots: Iterable[Expr], key: Callable[[Any], Hashable]) -> list[Expr]:
