@@ -208,10 +208,13 @@ class FullConvolution(Convolution):
     adjT = adjW = adjH = 0
 
     def _adjustments(self) -> Shape:
-        for axis, adj, stride in zip(self._axes, self._along("adj"), self._along("d")):
+        adjustments = []
+        for axis in self._axes:
+            adj, stride = getattr(self, "adj" + axis), getattr(self, "d" + axis)
             if not 0 <= adj < stride:
                 raise self._error(f"adj{axis} must be at least 0 and less than d{axis} ({stride}), got {adj}")
-        return tuple(whole(f"adj{axis}", adj, least=0) for axis, adj in zip(self._axes, self._along("adj")))
+            adjustments.append(adj if type(adj) is int else whole(f"adj{axis}", adj, least=0))
+        return tuple(adjustments)
 
     def _weight_shape(self) -> Shape:
         return self.nInputPlane, self.nOutputPlane // self.groups, *window_along(self._axes, self).size

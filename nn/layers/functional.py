@@ -1,5 +1,6 @@
 """Layers whose weight or table is an input, as in torch.nn.functional."""
 
+from functools import lru_cache
 from typing import Any
 
 from nn.core.arguments import flag, whole
@@ -90,6 +91,7 @@ class Convolve(Module):
         return f"{self._name()}({self.stride}, {self.padding}, {self.dilation}, {self.groups}{extra})"
 
 
+@lru_cache(maxsize=1024)
 def transposed_size(window: Window, image: Shape, extra: Shape) -> Shape:
     """The size that the window takes to `image`, with `extra` pixels at the end that it leaves out."""
     if any(not 0 <= more < stride for more, stride in zip(extra, window.stride)):
