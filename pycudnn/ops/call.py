@@ -19,7 +19,7 @@ from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
 from pycudnn.runtime.kernel import Kernel, Launch
 from pycudnn.runtime.memory import Memory
-from pycudnn.runtime.stream import Launcher, Stream, current_stream, thread
+from pycudnn.runtime.stream import Launcher, Prepared, Stream, current_stream, thread
 from pycudnn.settings import config
 from pycudnn.tuning.cache import cache
 
@@ -42,7 +42,7 @@ class Call:
         self.key = key
         self.outputs = outputs
         self.multiprocessors = stream.device.multiprocessors
-        self.steps: list[Launcher] = []
+        self.steps = Prepared()
         #: To be added once the operator is done: copies from scratch into outputs of an awkward layout.
         self.afterwards: list[Callable[[], None]] = []
         self.scratch_used = 0
@@ -59,12 +59,16 @@ class Call:
         """A packed channels-last array that lasts as long as the call."""
         start = self.scratch_used
         self.scratch_used += ceil_div(math.prod(shape) * dtype.itemsize, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        address = self.stream._reserve("scratch", self.scratch_used) + start
+        address = self._reserve("scratch", self.scratch_used) + start
         memory = Memory(address, self.stream.device.index)
         return DeviceArray(memory, address, shape, layout.channels_last(shape), dtype)
 
     def workspace(self, size: int) -> int:
-        return self.stream._reserve("workspace", size)
+        return self._reserve("workspace", size)
+
+    def _reserve(self, buffer: str, size: int) -> int:
+        self.steps.buffers.add(buffer)
+        return self.stream._reserve(buffer, size)
 
     @property
     def tickets(self) -> int:
@@ -162,7 +166,7 @@ def _arrays(operands: tuple[Any, ...]) -> list[DeviceArray]:
 
 def prepared(
     prepare: Callable[..., None], operands: tuple[Any, ...], written: slice, stream: Stream, key: Hashable
-) -> list[Launcher]:
+) -> Prepared:
     for array in _arrays(operands):
         if array.device != stream.device.index:
             raise ValueError(

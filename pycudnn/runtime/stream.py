@@ -28,6 +28,16 @@ _RETRY_SECONDS = 30.0
 _HEADROOM = 16 << 20
 
 
+class Prepared(list[Launcher]):
+    """The launches of one operator call."""
+
+    __slots__ = ("buffers",)
+
+    def __init__(self) -> None:
+        #: The names of the stream's buffers that they hold addresses in.
+        self.buffers: set[str] = set()
+
+
 class Stream:
     """A CUDA stream on the current device, with a workspace of its own.
 
@@ -55,8 +65,8 @@ class Stream:
         self.number = number
         #: Held while an operator's steps are sent, since they talk to each other through the buffers below.
         self.lock = threading.RLock()
-        #: Prepared operator calls. They hold addresses within the buffers, so they go when a buffer moves.
-        self.calls: dict[Hashable, list[Launcher]] = {}
+        #: Each goes when a buffer that it uses moves.
+        self.calls: dict[Hashable, Prepared] = {}
         #: The cuDNN plans that the prepared calls keep alive.
         self.plans: set[object] = set()
         #: How often a buffer has moved.
@@ -87,7 +97,7 @@ class Stream:
         return self.buffers[name].address
 
     def _offers_workspace(self, size: int) -> bool:
-        """Grow the workspace if there is room. A refusal is remembered, since it drops all the prepared calls."""
+        """Grow the workspace if there is room. A refusal is remembered, since it drops prepared calls."""
         if size <= self.buffers["workspace"].size:
             return True
         if size >= self._refused_size and not self._may_have_room():
@@ -104,12 +114,13 @@ class Stream:
     def _may_have_room(self) -> bool:
         return time.monotonic() >= self._retry_time
 
-    def _forget_calls(self) -> None:
-        self.calls.clear()
-        self.plans.clear()
+    def _forget_calls(self, buffer: str) -> None:
+        self.calls = {key: steps for key, steps in self.calls.items() if buffer not in steps.buffers}
+        if buffer == "workspace":  # which every plan is given
+            self.plans.clear()
 
     def _release(self, name: str) -> None:
-        self._forget_calls()
+        self._forget_calls(name)
         self.moves += 1
         self.buffers[name] = Allocation(0, self.queue)
 
@@ -323,6 +334,7 @@ def trim_memory() -> None:
         with own.lock:
             for name in own.buffers:
                 own._release(name)
+            own.calls.clear()
             own._retry_time = 0.0
         own.synchronize()
     cu.cuMemPoolTrimTo(stream.device.pool, 0)

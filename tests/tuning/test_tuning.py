@@ -244,6 +244,23 @@ def test_prepared_calls_hold_a_bounded_number_of_plans(cache, monkeypatch):
         assert 0 < len(stream.calls) <= 4
 
 
+@pytest.mark.parametrize("buffer", ["scratch", "workspace"])
+def test_a_buffer_that_grows_drops_only_the_calls_that_use_it(buffer, cache, gpu, rng):
+    layer, operands, want = case(gpu, rng)
+    with pycudnn.configure(benchmark=False), pycudnn.Stream() as stream:
+        for _ in range(2):
+            passes(layer, *operands)
+        _ = operands[0] + 1
+        others = {key for key, steps in stream.calls.items() if buffer not in steps.buffers}
+        assert 0 < len(others) < len(stream.calls)
+        size = stream.buffers[buffer].size
+        stream._reserve(buffer, size + (4 << 20))
+        assert stream.calls.keys() == others
+        litter = pycudnn.full(max(size // 4, 1), np.nan)
+        close(passes(layer, *operands), want, 1e-5)
+        assert np.isnan(nn.numpy(litter)).all()
+
+
 def test_a_split_batch_gives_the_same_results(cache, gpu, rng, monkeypatch):
     layer, operands, want = case(gpu, rng, batch=7)
     monkeypatch.setattr(convolution, "_TOO_MANY", 6 * operands[0][0].size)

@@ -231,7 +231,7 @@ def _add_execution(call: Call, problem: Problem, policy: Policy, arrays: list[De
         addresses = [array._address for array in arrays]
         call.steps.append(choice.plan.bind(stream, addresses, call.workspace(choice.plan.workspace)))
         if len(stream.plans) >= MOST_PLANS:
-            stream._forget_calls()
+            stream._forget_calls("workspace")
         stream.plans.add(choice.plan)
     _count_hits(call, choice)
 
