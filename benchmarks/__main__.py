@@ -71,8 +71,8 @@ def _peers_from(name: str, cases: dict[str, Any]) -> str:
 
 
 def _jobs(cases: dict[str, Any], options: argparse.Namespace, scratch: Path) -> list[list[Job]]:
-    """Batches that run one after another. The first has ours, then the peers, and last what needs the whole machine."""
-    ours, others = [], []
+    """Batches that run one after another. The first starts with the longest jobs, which are the peers in training."""
+    longest, ours, others = list[Job](), list[Job](), list[Job]()
     first_steps: dict[str, list[Job]] = {"cold_s": [], "warm_s": []}
     share = str(max(1, len(os.sched_getaffinity(0)) // min(options.jobs, len(cases))))
     for number, (name, case) in enumerate(cases.items()):
@@ -85,12 +85,13 @@ def _jobs(cases: dict[str, Any], options: argparse.Namespace, scratch: Path) -> 
 
         ours.append(Job(name, partial(imported.ours, case), False, profile))
         if not options.no_peers and _peers_from(name, cases) == name:
-            others.append(Job(name, partial(imported.peers, case), False, {"TORCHINDUCTOR_COMPILE_THREADS": share}))
+            peers = Job(name, partial(imported.peers, case), False, {"TORCHINDUCTOR_COMPILE_THREADS": share})
+            (longest if case.trains else others).append(peers)
         if options.first_step and case.trains and not case.backend:
             caches = dict.fromkeys(["PYCUDNN_CACHE_DIR", "CUDA_CACHE_PATH"], str(scratch / str(number)))
             for key, batch in first_steps.items():
                 batch.append(Job(name, partial(imported.first_step, case, key), False, caches))
-    return [sorted(ours + others, key=lambda job: job.alone), *first_steps.values()]
+    return [sorted(longest + ours + others, key=lambda job: job.alone), *first_steps.values()]
 
 
 def _lines(name: str, new: dict[str, Any], ours_us: float | None) -> list[str]:
