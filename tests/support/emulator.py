@@ -24,6 +24,7 @@ from pycudnn.runtime.memory import Memory
 HEADER, RUNTIME = (Path(__file__).with_suffix(suffix) for suffix in (".h", ".cpp"))
 QUALIFIERS = ["__device__=", "__global__=", "__forceinline__=inline", "__launch_bounds__(...)=", "__grid_constant__="]
 OPTIONS = "-std=c++17 -w -Wno-psabi -pipe -fno-strict-aliasing -fPIC -fvisibility-inlines-hidden -fno-gnu-unique"
+OPTIONS += " -fno-stack-protector"  # on Ubuntu, -nostdlib implies this, and a precompiled header must match
 #: Instructions as C++, where {0}, {1}... are the operands and {bf16} says whether the type is that.
 INSTRUCTIONS = {
     r"$|griddepcontrol|fence|setmaxnreg|wgmma\.(fence|commit)|cp\.async\.commit": "",
@@ -78,9 +79,10 @@ def _compile(target, *arguments, source=None):
 
 
 def _precompiled_header():
-    """Parsing the standard library would take most of each kernel's time."""
+    """Parsing the standard library would take most of each kernel's time. g++ reads the text if it cannot use this."""
     header = _kept("header", ".h.gch")
     if not header.exists():
+        header.with_suffix("").write_text(f'#include "{HEADER}"\n')
         _compile(header, "-xc++-header", HEADER)
     return header.with_suffix("")
 
