@@ -6,11 +6,14 @@ A file such as zoo.py has them, as NETS: for each name, a function that builds t
 
 import copy
 import gc
+import importlib.util
 import math
-import runpy
+import sys
 import time
+import zlib
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,8 +35,15 @@ _SLACK = 3
 _OWN_SHARE, _COMMON_SHARE = 0.02, 1e-4
 
 
+@cache
 def read_nets(file: Path) -> dict[str, tuple[Callable[[], Any], tuple[int, ...]]]:
-    if not isinstance(nets := runpy.run_path(str(file)).get("NETS"), dict) or not nets:
+    """The file becomes a module in `sys.modules`, where `torch.compile` looks for a forward method's globals."""
+    name = f"nets_{zlib.crc32(bytes(file))}"
+    loader = SourceFileLoader(name, str(file))
+    module = sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, loader))
+    module.__file__ = str(file)
+    loader.exec_module(module)
+    if not isinstance(nets := getattr(module, "NETS", None), dict) or not nets:
         raise ValueError(f"{file} has no dict NETS of names, each with a net's builder and its input's shape")
     return nets
 

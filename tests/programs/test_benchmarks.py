@@ -7,6 +7,8 @@ import pytest
 
 pytest.importorskip("torch")
 
+import torch
+
 from benchmarks import imported
 from benchmarks.__main__ import main
 from benchmarks.cases import imported_cases
@@ -44,6 +46,21 @@ def test_both_sides_pass_the_check(nets, net, kind):
     workload = imported_cases(nets)[f"{net}-{kind}"]
     assert "output off by" in imported.ours(workload)["remark"]
     assert list(imported.peers(workload, ("torch-graph",))["peers_us"]) == ["torch-graph"]
+
+
+def test_torch_compile_can_trace_a_class_of_the_file(tmp_path):
+    source = """
+import torch
+
+class Gate(torch.nn.Module):
+    def forward(self, x):
+        return torch.sigmoid(x)
+
+NETS = {"gate": (Gate, (2,))}
+"""
+    (tmp_path / "nets.py").write_text(source)
+    net = imported.read_nets(tmp_path / "nets.py")["gate"][0]()
+    assert torch.compile(lambda x: net(x), backend="eager", fullgraph=True)(torch.zeros(2)).tolist() == [0.5, 0.5]
 
 
 def test_the_floor_counts_each_pass(nets):
