@@ -174,7 +174,7 @@ class TestStoredRankings:
 
 
 MANY_SHAPES = """
-import ctypes, functools, threading
+import ctypes, functools, gc, threading
 import pycudnn
 from caching import H100
 from pycudnn.cudnn.convolution import Problem
@@ -204,6 +204,7 @@ for turn in range(1, 401):
     thread.start()
     thread.join()
     if turn % 200 == 0:
+        gc.collect()
         heap = mallinfo2()
         print(10 * len(planned), heap.counts[4] + heap.counts[7], sys.getallocatedblocks())  # mapped, and in use
 """
