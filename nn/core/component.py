@@ -16,7 +16,7 @@ from nn.core.hints import add_hints
 from nn.core.moving import move
 from nn.core.pickling import pickled_as
 from nn.core.walk import walk
-from nn.core.watch import Use, makers, note
+from nn.core.watch import Use, makers, note, watch
 from pycudnn import dtypes
 from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
@@ -204,13 +204,15 @@ class Component:
 
     def _accept(self, array: Array, role: str = "input") -> None:
         """Refuse anything but an array on this device, of a type that this computes in."""
-        self._accept_device(array, role)
-        if array.dtype != self._place[1] and not self._also_takes(array.dtype):
+        device, dtype = place = self._place
+        if type(array) is not pycudnn.Tensor or array._memory.device != device or watch.uses is not None:
+            self._accept_device(array, role)  # which the usual case skips, since a step comes here hundreds of times
+        if array.dtype != dtype and not self._also_takes(array.dtype):
             raise self._error(self._type_advice(array.dtype, role), TypeError)
         for slot in self._slots.values():
-            if slot.place != self._place:
+            if slot.place != place:
                 raise self._error(
-                    f"it is in {self._place[1]} on {device_text(self._place[0])}, but shares parameters with a "
+                    f"it is in {dtype} on {device_text(device)}, but shares parameters with a "
                     f"module that is now in {slot.place[1]} on {device_text(slot.place[0])}; move both alike",
                     TypeError,
                 )

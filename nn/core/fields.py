@@ -12,7 +12,7 @@ import numpy as np
 
 from nn.core.arrays import Array, Device, converted, owner
 from nn.core.pickling import pickled_by_name
-from nn.core.watch import Use, note
+from nn.core.watch import Use, note, watch
 from pycudnn.dtypes import DType
 from pycudnn.layout import Shape
 
@@ -77,7 +77,8 @@ class Stored:
     def __get__(self, holder: Component | None, cls: type | None = None) -> Array:
         if holder is None:
             return self
-        note(holder, Use.READ)
+        if watch.uses is not None:  # a step comes here hundreds of times
+            note(holder, Use.READ)
         slot = holder._slots.get(self._name)
         return slot and substitutes.arrays.get(slot, slot.value)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import weakref
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -36,8 +37,8 @@ class Flat(NamedTuple):
     views: list[Array]
 
     def serves(self, pairs: list[tuple[Array, Array]]) -> bool:
-        arrays = [array for pair in pairs for array in pair]
-        same = len(arrays) == len(self.views) and all(a is b for a, b in zip(arrays, self.views))
+        arrays = itertools.chain.from_iterable(pairs)
+        same = 2 * len(pairs) == len(self.views) and all(map(operator.is_, arrays, self.views))
         return same and self.parameters not in orphans
 
 
@@ -176,9 +177,6 @@ def segments(x: Array) -> list[Segment] | None:
 
 def frozen_ranges(x: Array) -> list[tuple[int, int]]:
     """The parts of a vector from `getParameters` that have been frozen since. Neighbours are joined."""
-    source = _whole(x)
-    if source is None or current_flat(source[0]) is not None:
-        return []
     ranges: list[tuple[int, int]] = []
     for segment in segments(x) or ():
         if segment.frozen:

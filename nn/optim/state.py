@@ -7,7 +7,7 @@ import numpy as np
 
 from nn.core.arrays import ARRAY_TYPES, Array, converted, describe, device_of, device_text
 from nn.core.fields import orphans
-from nn.core.flat import frozen_ranges, module_of, why_stale
+from nn.core.flat import current_flat, frozen_ranges, module_of, why_stale
 from nn.core.watch import Use, note
 from nn.optim.clipping import refuse_clipped_while_scaled
 from nn.optim.keys import warn_of_mistaken_keys
@@ -43,15 +43,16 @@ class Update:
         self.config = {} if config is None else config
         self.state = self.config if state is None else state
         self.check("x", x)
-        if (reason := why_stale(x)) is not None:
-            raise ValueError(f"{self.name}: x is out of date: {reason}")
         #: The module whose `getParameters()` gave x, if one did.
         self.net = module_of(x)
+        unchanged = self.net is not None and current_flat(self.net) is not None
+        if not unchanged and (reason := why_stale(x)) is not None:
+            raise ValueError(f"{self.name}: x is out of date: {reason}")
         if thread.recording is not None and self.net is not None:
             for module in self.net._components():  # so that editing or freezing one captures anew
                 note(module, Use.READ)
         #: The parts of x that have been frozen since `getParameters()`, which must stay as they are.
-        self.frozen = frozen_ranges(x)
+        self.frozen = [] if unchanged else frozen_ranges(x)
         warn_of_mistaken_keys(method, self.config)
         scaler = self._scaler = self.config.get("lossScaler")
         if scaler is not None and not isinstance(scaler, LossScaler):

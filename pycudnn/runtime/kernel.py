@@ -126,7 +126,7 @@ class Launch:
     The kernel is compiled in the background, and loaded at the first launch.
     """
 
-    __slots__ = ("_arguments", "_config", "_function", "_origin", "_pointers", "_table")
+    __slots__ = ("_arguments", "_config", "_function", "_origin", "_pointers", "_stream", "_table")
 
     def __init__(
         self,
@@ -139,7 +139,7 @@ class Launch:
         shared: int = 0,
     ) -> None:
         precompile(kernel, device)
-        self._function, self._origin = None, (kernel, device, device.architecture)
+        self._function, self._stream, self._origin = None, None, (kernel, device, device.architecture)
         self._arguments = [ctypes.create_string_buffer(argument) for argument in arguments]
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._arguments))
         self._table = ctypes.addressof(self._pointers)
@@ -163,5 +163,6 @@ class Launch:
     def __call__(self, stream: Any) -> None:
         if self._function is None:
             self._load()
-        self._config.hStream = stream
+        if stream is not self._stream:
+            self._config.hStream = self._stream = stream
         cu.cuLaunchKernelEx(self._config, self._function, self._table, 0)
