@@ -20,8 +20,8 @@ from pycudnn.ops.staging import readable
 #: The taps of a window, times the blocks of 8 channels in a group. Each takes a register, or two for the gradient.
 _MOST_TERMS = 81
 #: With this few, a block starts cheaply, and so takes only a short run of tiles. Over a long one the strips drift
-#: apart, and no longer share the lines in the cache.
-_FEW_TERMS, _SHORT_RUN = 9, 6
+#: apart, and no longer share the lines in the cache. A block that leaves partial sums takes twice as many.
+_FEW_TERMS, _SHORT_RUN = 9, 3
 #: A filter's gradient of that kind, over this many pixels or more, is quickest if one strip has all the channels.
 #: Each then takes this much shared memory, for two tiles that are worth their halo.
 _MANY_PIXELS, _BYTES_A_CHANNEL = 1 << 18, 1600
@@ -89,8 +89,9 @@ def _tilings(shape: _Shape, multiprocessors: int, shared_memory: int) -> Iterato
             work = warps * (pixels + 16 * high + 64) * ceil_div(math.prod(grid), multiprocessors) * (rounds + 0.5)
             sectors = 1 if strips == 1 else (1 + 0.4 / warps) * (1 + 0.5 * (warps % 2) / warps)
             idling = max(1, 16 / (resident * warps)) ** 0.5 * (1.25 if resident == 1 else 1)
-            if rows * terms <= _FEW_TERMS and rounds > 2 * _SHORT_RUN and not shape.wgrad:
-                grid = strips, min(ceil_div(math.prod(counts), _SHORT_RUN), 2**16 - 1)
+            run = _SHORT_RUN * (2 if shape.sums else 1)
+            if rows * terms <= _FEW_TERMS and rounds > 2 * run and not shape.wgrad:
+                grid = strips, min(ceil_div(math.prod(counts), run), 2**16 - 1)
             yield _Tiling(work * sectors * idling, warps, tile, counts, slot, resident, grid)
 
 
