@@ -115,7 +115,7 @@ def shape_of(size: int, results: dict[Access, Expr], breaks: Iterable[int] = ())
         shape = (*shape[:-1], shape[-1] // row, row)
     fusion, masks = Fusion(shape, ()), any(access.is_mask for access in accesses)
     across = {
-        e: axes for e in reductions if not fusion.is_along_rows(Expr(e.op, (), e.dtype, axes := _reduced(e, shape)))
+        e: axes for e in reductions if not fusion.is_along_rows(Expr(e.op, (), e.dtype, axes := reduced_axes(e, shape)))
     }
     if len(set(across.values())) > 1 or (masks and shape[-1] % MASK_BITS):
         return None
@@ -136,7 +136,7 @@ def shape_of(size: int, results: dict[Access, Expr], breaks: Iterable[int] = ())
     return shape
 
 
-def _reduced(reduction: Expr, shape: Shape) -> Shape:
+def reduced_axes(reduction: Expr, shape: Shape) -> Shape:
     return tuple(axis for axis, step in enumerate(steps_along(reduction.value, shape)) if not step)
 
 
@@ -157,7 +157,7 @@ def as_fusion(
     def rule(expr: Expr) -> Expr | None:
         if expr.op == "operand" and expr.value in places:
             return ex.operand(places[expr.value], expr.dtype)
-        return Expr(expr.op, expr.args, expr.dtype, _reduced(expr, shape)) if expr.op in REDUCTIONS else None
+        return Expr(expr.op, expr.args, expr.dtype, reduced_axes(expr, shape)) if expr.op in REDUCTIONS else None
 
     inputs = [key for key in ex.operands_of(*results.values()) if isinstance(key, Access | Value)]
     places = {key: place for place, key in enumerate(inputs)}

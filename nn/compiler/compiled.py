@@ -1,12 +1,11 @@
 """The module that `nn.compile` returns."""
 
-import gc
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self, cast
 
+from nn.compiler.collector import collector_paused
 from nn.compiler.executable import Observer
 from nn.compiler.lowering import Lowered, Values, Wire
 from nn.compiler.opaque import Opaque, Request, paired
@@ -165,7 +164,7 @@ class Compiled(Composite):
             inputs += [values[wire] for wire in items_of(lowered.input)]
         key = (inference, config.deterministic, config.hopper, signature(inputs), layouts(inputs))
         if key not in stages:
-            with unwatched(), _collector_paused():
+            with unwatched(), collector_paused():
                 remember(stages, key, self._new_stage(plans, lowered, position, values, inference), MOST_STAGES)
         return stages[key]
 
@@ -266,18 +265,6 @@ class Compiled(Composite):
         else:
             lines = [line for _, stage, _ in self._trail.stages for line in stage.lines()]
         return "\n".join([f"{self._label()} {{", *(textwrap.indent(line, "  ") for line in lines), "}"])
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes so many objects that a quarter of its time would go to full collections, which free little."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _parameters(modules: list[Module]) -> dict[int, Array]:

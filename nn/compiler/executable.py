@@ -9,6 +9,7 @@ import numpy as np
 
 import nn.reference.fused  # noqa: F401  (makes it an attribute of its package, as launches name it)
 import pycudnn.ops.fused  # noqa: F401
+from nn.compiler.collector import collector_paused
 from nn.compiler.launches import Launch
 from nn.compiler.memory import JOBS_AT_ONCE
 from nn.compiler.placement import Buffer, Region
@@ -102,6 +103,7 @@ class Executable:
         """Let go of the blocks until the next run."""
         self._blocks, self._calls = {}, []
 
+    @collector_paused()
     def _bind(self, blocks: dict[str, Array], given: dict[Value, Any]) -> None:
         def array(item: Any) -> Any:
             if not isinstance(item, Region):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from nn.compiler.accesses import Access, accesses_of, as_fusion, lifted
+from nn.compiler.accesses import Access, accesses_of, lifted, reduced_axes
 from nn.compiler.kernels import TINY, Kernel, Kernels, fits
 from nn.ir.program import RANDOM, Value
 from pycudnn.codegen import expression as ex
@@ -133,13 +133,11 @@ class Fuser:
     def _allows(self, kernel: Kernel, results: dict[Access, Expr]) -> bool:
         if (shape := fits(kernel.size, results, breaks_of(kernel))) is None:
             return False
-        if sum(expr.op in REDUCTIONS for expr in ex.walk(results.values())) > _MOST_SUMS:
-            return False
+        sums = [(reduced_axes(e, shape), e.dtype) for e in ex.walk(results.values()) if e.op in REDUCTIONS]
         if kernel.call is None:
-            return True
-        _, fusion, _ = as_fusion(shape, results, self._program.regions, False)
+            return len(sums) <= _MOST_SUMS
         whole = sum(access.is_whole and not access.is_mask for access in accesses_of(*results.values()))
-        return whole <= _MOST_IN_EPILOGUE and takes_epilogue(kernel.call.operands[0], fusion)
+        return whole <= _MOST_IN_EPILOGUE and takes_epilogue(kernel.call.operands[0], shape, sums)
 
     def _recompute(self) -> None:
         """A result that is written only for other kernels goes into them, if they then move fewer bytes in all."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from nn.compiler.collector import collector_paused
 from nn.compiler.convolutions import choose_convolutions
 from nn.compiler.decomposition import decompose
 from nn.compiler.dumps import Dump
@@ -77,6 +78,7 @@ class Schedule:
     def _fuse(self, kernels: list[Kernel], wanted: set[Value]) -> list[Kernel]:
         return Fuser(self._kernels, wanted).run(weights_first(kernels, self._kernels))
 
+    @collector_paused()
     def backward(self, ends: Collection[Value], retain: bool) -> Executable:
         """The part of the backward pass that stores into these. Without `retain`, it reuses the kept memory."""
         kernels, dropped = self._kernels, {self._kernels.regions[end].buffer for end in self._ends if end not in ends}

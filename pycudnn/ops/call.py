@@ -31,6 +31,8 @@ Argument = DeviceArray | int | float | bytes | Callable[[], bytes] | None
 
 _MOST_CALLS = 8192
 _SCRATCH_ALIGNMENT = 256
+#: Between these sizes the scratch grows in powers of two, since each move has its calls prepared again.
+_LEAST_SCRATCH, _MOST_ROUNDED_SCRATCH = 1 << 20, 16 << 20
 
 
 class Call:
@@ -59,7 +61,8 @@ class Call:
         """A packed channels-last array that lasts as long as the call."""
         start = self.scratch_used
         self.scratch_used += ceil_div(math.prod(shape) * dtype.itemsize, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        address = self._reserve("scratch", self.scratch_used) + start
+        size = max(self.scratch_used, power_of_two(max(self.scratch_used, _LEAST_SCRATCH), _MOST_ROUNDED_SCRATCH))
+        address = self._reserve("scratch", size) + start
         memory = Memory(address, self.stream.device.index)
         return DeviceArray(memory, address, shape, layout.channels_last(shape), dtype)
 

@@ -52,7 +52,13 @@ def build_plan(problem: Problem, device: int | str, engine: int, knobs: Knobs) -
         return cudnn_plan(problem, device, engine, knobs)
     if knobs or engine != own_engine(problem, device):
         raise CudnnError(f"engine {engine} is no kernel of ours for this problem and card")
-    return own_kernels.plan(problem, engine, device_at(int(device)))
+    return _own_plan(problem, int(device), engine, device_at(int(device)).architecture)
+
+
+@lru_cache(maxsize=256)
+def _own_plan(problem: Problem, device: int, engine: int, architecture: int) -> Plan:
+    """The architecture is in the key because it follows a setting."""
+    return own_kernels.plan(problem, engine, device_at(device))
 
 
 @lru_cache(maxsize=MOST_PLANS)

@@ -10,9 +10,10 @@ import numpy as np
 
 from pycudnn import dtypes, layout
 from pycudnn.array import DeviceArray
-from pycudnn.codegen import expression as ex
 from pycudnn.codegen.fusion import Fusion, outputs_first
 from pycudnn.cudnn.convolution import Problem
+from pycudnn.dtypes import DType
+from pycudnn.layout import Shape
 from pycudnn.ops.call import Call, Listing, operator, prepared
 from pycudnn.ops.convolution import grouped, product
 from pycudnn.ops.convolution.ends import TOO_MANY, Epilogue, Prologue
@@ -90,14 +91,13 @@ def takes_prologue(problem: Problem) -> bool:
     return problem.groups > 1 or (problem.filter[2:] == (1, 1) and problem.filter[0] < 1024)
 
 
-def takes_epilogue(problem: Problem, fusion: Fusion) -> bool:
-    """The fusion is over the result's pixels and channels."""
+def takes_epilogue(problem: Problem, shape: Shape, sums: Sequence[tuple[Shape, DType]]) -> bool:
+    """The epilogue's shape has the result's pixels and channels. For each reduction, `sums` has its axes and type."""
     images, planes, *_ = problem.input if problem.operation == "backward_data" else problem.output
-    pixels, nodes = tuple(range(len(fusion.shape) - 1)), ex.walk(fusion.results)
-    axes = [pixels, pixels[1:]] if problem.groups > 1 and fusion.shape[0] == images else [pixels]
-    sums = [expr for expr in nodes if expr.op in ex.REDUCTIONS]
-    summable = len(sums) <= 4 and all(expr.value in axes and expr.dtype == dtypes.float32 for expr in sums)
-    return fusion.shape[-1] == planes and summable
+    pixels = tuple(range(len(shape) - 1))
+    allowed = [pixels, pixels[1:]] if problem.groups > 1 and shape[0] == images else [pixels]
+    summable = len(sums) <= 4 and all(axes in allowed and dtype == dtypes.float32 for axes, dtype in sums)
+    return shape[-1] == planes and summable
 
 
 @operator(outputs=outputs_first)
