@@ -14,8 +14,8 @@ from samples import SAMPLES
 
 torch, _ = pytest.importorskip("torch"), pytest.importorskip("onnxruntime")
 
-import awkward  # noqa: E402
 from exported import agree, check_onnx, check_outputs, check_training, outputs_of, run, session_of, tensors_of  # noqa: E402
+from torch_nets import NETS, case  # noqa: E402
 
 #: The suite takes a third of the classes and nets, and NN_EXPORT_ALL the rest too.
 EVERY = 1 if "NN_EXPORT_ALL" in os.environ else 3
@@ -79,12 +79,12 @@ def test_a_recorded_model(case, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:axis .* (is fixed|must differ)")
-@pytest.mark.parametrize("name", list(awkward.CASES)[::EVERY])
+@pytest.mark.parametrize("name", NETS[::EVERY])
 def test_an_imported_net(name, tmp_path):
-    make, shapes = awkward.CASES[name]
+    original, shapes = case(name)
     arrays = [np.random.default_rng(place).normal(size=shape) for place, shape in enumerate(shapes)]
-    example, original = arrays if len(arrays) > 1 else arrays[0], make().double()
-    net = nn.fromTorch(original, *tensors_of(example))
+    example = arrays if len(arrays) > 1 else arrays[0]
+    net = nn.fromTorch(original.double(), *tensors_of(example))
     model = nn.toTorch(net, example)
     assert dict(model.named_parameters()).keys() == dict(original.named_parameters()).keys()
     check_training(model, net, doubled(example))
