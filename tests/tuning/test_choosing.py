@@ -203,7 +203,7 @@ for turn in range(1, 401):
     thread = threading.Thread(target=plan, args=[turn * 153 % 401])
     thread.start()
     thread.join()
-    if turn >= 200 and turn % 50 == 0:
+    if turn % 200 == 0:
         gc.collect()
         heap = mallinfo2()
         print(10 * len(planned), heap.counts[4] + heap.counts[7], sys.getallocatedblocks())  # mapped, and in use
@@ -215,11 +215,10 @@ def test_host_memory_levels_off_over_4000_shapes(tmp_path):
     """On the GPU if there is one, where each thread takes a cuDNN handle.
 
     It counts live bytes and objects, since the resident size swings by 20 MiB with fragmentation. The allowance is
-    for cuDNN's heuristics, which keep up to 600 bytes of each problem. On a GPU the heap also takes one step of 8 MB,
-    so the rate is the median over four stretches: a leak would show in each.
+    for cuDNN's heuristics, which keep 400 to 600 bytes of each problem.
     """
     output = finish(start(MANY_SHAPES, folder=tmp_path / "cache"))[0]
-    shapes, heap, objects = np.loadtxt(output.splitlines()).T
-    print(f"heap: {heap / 2**20} MiB after {shapes} shapes")
-    assert shapes.tolist() == [2000, 2500, 3000, 3500, 4000]
-    assert np.median(np.diff(heap) / np.diff(shapes)) < 1024 and objects[-1] < 1.05 * objects[0]
+    (half, bytes_before, objects_before), (whole, bytes_after, objects_after) = np.loadtxt(output.splitlines())
+    print(f"heap: {bytes_before / 2**20:.1f} MiB after {half:.0f} shapes, {bytes_after / 2**20:.1f} after {whole:.0f}")
+    assert (half, whole) == (2000, 4000)
+    assert bytes_after - bytes_before < 1024 * (whole - half) and objects_after < 1.05 * objects_before
