@@ -133,9 +133,12 @@ class Fuser:
     def _allows(self, kernel: Kernel, results: dict[Access, Expr]) -> bool:
         if (shape := fits(kernel.size, results, breaks_of(kernel))) is None:
             return False
-        sums = [(reduced_axes(e, shape), e.dtype) for e in ex.walk(results.values()) if e.op in REDUCTIONS]
+        reductions = [expr for expr in ex.walk(results.values()) if expr.op in REDUCTIONS]
+        if len(reductions) > _MOST_SUMS:
+            return False
         if kernel.call is None:
-            return len(sums) <= _MOST_SUMS
+            return True
+        sums = [(reduced_axes(expr, shape), expr.dtype) for expr in reductions]
         whole = sum(access.is_whole and not access.is_mask for access in accesses_of(*results.values()))
         return whole <= _MOST_IN_EPILOGUE and takes_epilogue(kernel.call.operands[0], shape, sums)
 

@@ -13,7 +13,7 @@ from pycudnn.cudnn.enums import Heuristic
 from pycudnn.cudnn.plan import Engine, Knobs, OperationGraph, Plan
 from pycudnn.errors import CudnnError
 from pycudnn.runtime.compiler import keep_compiled, read_compiled, workers
-from pycudnn.runtime.device import FIRST_WITH_BFLOAT16
+from pycudnn.runtime.device import FIRST_WITH_BFLOAT16, Device
 from pycudnn.runtime.device import device as device_at
 from pycudnn.tuning.entry import Candidate, Key
 from pycudnn.tuning.errata import known_bug
@@ -52,13 +52,14 @@ def build_plan(problem: Problem, device: int | str, engine: int, knobs: Knobs) -
         return cudnn_plan(problem, device, engine, knobs)
     if knobs or engine != own_engine(problem, device):
         raise CudnnError(f"engine {engine} is no kernel of ours for this problem and card")
-    return _own_plan(problem, int(device), engine, device_at(int(device)).architecture)
+    card = device_at(int(device))
+    return _own_plan(problem, engine, card, card.architecture)
 
 
 @lru_cache(maxsize=256)
-def _own_plan(problem: Problem, device: int, engine: int, architecture: int) -> Plan:
+def _own_plan(problem: Problem, engine: int, card: Device, architecture: int) -> Plan:
     """The architecture is in the key because it follows a setting."""
-    return own_kernels.plan(problem, engine, device_at(device))
+    return own_kernels.plan(problem, engine, card)
 
 
 @lru_cache(maxsize=MOST_PLANS)
