@@ -17,7 +17,10 @@ from nn.compiler.progress import with_progress
 from nn.core.arrays import Array, Device, operators, steps_of
 from nn.ir.program import Value
 from pycudnn import Tensor, layout
-from pycudnn.runtime.side import Side
+from pycudnn.runtime.side import Side, beside
+
+#: An operator, its operands, and the places of those that come with each run.
+Bound = tuple[Any, list[Any], list[int]]
 
 
 class Observer:
@@ -71,16 +74,16 @@ class Executable:
             for launch in launches
         ]
         self._blocks: dict[str, Array] = {}
-        self._calls: list[tuple[Any, list[Any], list[int]]] = []
+        self._calls: list[Bound] = []
 
     def run(
         self, blocks: dict[str, Array], given: dict[Value, Any], observer: Observer | None, locate: Callable[..., None]
     ) -> None:
         """`given` has the arrays and numbers that come with each run. `locate` adds a launch's layers to an error."""
-        if any(self._blocks.get(name) is not block for name, block in blocks.items()):
-            self._bind(blocks, given)
-        side, sent = None, observer.follow(self) if observer else None
         two_streams = self._on_gpu and not (observer and observer.serial)
+        if any(self._blocks.get(name) is not block for name, block in blocks.items()):
+            self._bind(blocks, given, two_streams)
+        side, sent = None, observer.follow(self) if observer else None
         try:
             for launch, (function, operands, places) in zip(self.launches, self._calls):
                 if places:
@@ -104,7 +107,7 @@ class Executable:
         self._blocks, self._calls = {}, []
 
     @collector_paused()
-    def _bind(self, blocks: dict[str, Array], given: dict[Value, Any]) -> None:
+    def _bind(self, blocks: dict[str, Array], given: dict[Value, Any], two_streams: bool) -> None:
         def array(item: Any) -> Any:
             if not isinstance(item, Region):
                 return item
@@ -123,12 +126,18 @@ class Executable:
             calls.append(
                 (function, operands, [k for k, item in enumerate(operands) if isinstance(item, Region | Value)])
             )
-        # Kernels compile side by side in the background. Those that are generated start first, before any tuning.
-        order = sorted(calls, key=lambda call: "convolution_" in call[0].__name__ or "linear" in call[0].__name__)
-        for function, operands, places in with_progress(order, "Compiling and tuning") if self._on_gpu else ():
-            if hasattr(function, "prepare"):
-                function.prepare(*_completed(operands, places, given))
+        if self._on_gpu:
+            self._prepare(calls, given, two_streams)
         self._blocks, self._calls = blocks, calls
+
+    def _prepare(self, calls: list[Bound], given: dict[Value, Any], two_streams: bool) -> None:
+        """Kernels compile side by side in the background. Those that are generated start first, before any tuning."""
+        order = [(*call, launch.aside and two_streams) for call, launch in zip(calls, self.launches)]
+        order.sort(key=lambda call: "convolution_" in call[0].__name__ or "linear" in call[0].__name__)
+        for function, operands, places, aside in with_progress(order, "Compiling and tuning"):
+            if hasattr(function, "prepare"):
+                with beside() if aside else nullcontext():  # each stream has prepared calls of its own
+                    function.prepare(*_completed(operands, places, given))
 
 
 def _completed(operands: list[Any], places: list[int], given: dict[Value, Any]) -> list[Any]:

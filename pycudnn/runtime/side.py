@@ -46,3 +46,14 @@ class Side:
             cu.cuEventDestroy(end)
         if not leaving and thread.recording is not None:  # the graph will use what the second stream has allocated
             self._main.queue.wait_for(self._side.queue.handle)
+
+
+@contextmanager
+def beside() -> Iterator[None]:
+    """One job on the second stream, which later work waits for."""
+    side = Side()
+    try:
+        with side.job():
+            yield
+    finally:
+        side.join()
