@@ -200,7 +200,8 @@ def plan(height):
 
 for turn in range(1, 401):
     # Heights come mixed, since larger images get larger plans, and so a full cache of them weighs more.
-    thread = threading.Thread(target=plan, args=[turn * 153 % 401])
+    # The first image is one pixel, for which cuDNN loads other engines, of 8 MB, once.
+    thread = threading.Thread(target=plan, args=[(turn - 1) * 153 % 400 + 1])
     thread.start()
     thread.join()
     if turn % 200 == 0:
