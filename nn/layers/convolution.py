@@ -1,7 +1,7 @@
 """Convolutions and transposed convolutions."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,15 +18,10 @@ from pycudnn.tuning.find import Policy
 from pycudnn.window import Window
 
 Mode = Candidate | int | None
+#: The batched input, the filters, the window, and the output's shape.
+Geometry = tuple[Array, Array, Window, Shape]
 
 _OPERATIONS: tuple[Operation, ...] = ("forward", "backward_data", "backward_filter")
-
-
-class Geometry(NamedTuple):
-    x: Array
-    weight: Array
-    window: Window
-    output: Shape
 
 
 class Convolution(Affine):
@@ -149,7 +144,7 @@ class Convolution(Affine):
         x = self._batch(self._image(input))
         window = window_along(self._axes, self)
         shape = (x.shape[0], self._planes()[1], *self._output_size(input, window))
-        return Geometry(x, self._filters(self._weight_for(self._weight_shape())), window, shape)
+        return x, self._filters(self._weight_for(self._weight_shape())), window, shape
 
     # Passes
 

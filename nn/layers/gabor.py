@@ -130,7 +130,7 @@ class SpatialGaborConvolution(Convolution):
             repeated = self._buffer("repeated", (len(x), filters.shape[1], *x.shape[2:]), x.dtype)
             self._grouped(repeated, 1)[...] = x[:, :, None]
             x = repeated
-        return Geometry(x, filters, window, (shape[0], len(filters), *shape[2:]))
+        return x, filters, window, (shape[0], len(filters), *shape[2:])
 
     def _convolve(self, adjoint: bool, out: Array, source: Array, weight: Array, bias: Array, window: Window) -> None:
         if bias is not None:

@@ -53,6 +53,17 @@ def _initialised() -> ModuleType:
     return bindings
 
 
+def unchecked(name: str) -> Any:
+    """A function that returns its status first. It is for launches, where the checking wrapper's time would show."""
+    return getattr(_initialised(), name)
+
+
+def failure(name: str, status: Any) -> Exception:
+    kind = OutOfMemoryError if status == _OUT_OF_MEMORY else CudaError
+    text = _initialised().cuGetErrorString(status)[1] or b"no description"
+    return kind(f"{name} failed with {status.name}: {text.decode()}")
+
+
 class _Driver:
     """`cuda.bindings.driver`, whose functions return their results alone and raise on failure."""
 
@@ -64,15 +75,12 @@ class _Driver:
             raise AttributeError(name)
         if self._forked:
             raise CudaError(_FORKED)
-        bindings = _initialised()
-        member = getattr(bindings, name)
+        member = unchecked(name)
 
         def checked(*args: Any) -> Any:
             result = member(*args)
-            if status := result[0]:
-                kind = OutOfMemoryError if status == _OUT_OF_MEMORY else CudaError
-                text = bindings.cuGetErrorString(status)[1] or b"no description"
-                raise kind(f"{name} failed with {status.name}: {text.decode()}")
+            if result[0]:
+                raise failure(name, result[0])
             return result[1] if len(result) == 2 else result[1:]
 
         setattr(self, name, member if isinstance(member, type) else checked)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pycudnn.errors import CudaError
 from pycudnn.runtime.compiler import compile_cubin, workers
 from pycudnn.runtime.device import Device
-from pycudnn.runtime.driver import cu
+from pycudnn.runtime.driver import cu, failure, unchecked
 from pycudnn.runtime.libraries import library_path, package
 from pycudnn.settings import config
 
@@ -126,7 +126,7 @@ class Launch:
     The kernel is compiled in the background, and loaded at the first launch.
     """
 
-    __slots__ = ("_arguments", "_config", "_function", "_origin", "_pointers", "_stream", "_table")
+    __slots__ = ("_arguments", "_config", "_function", "_launch", "_origin", "_pointers", "_stream", "_table")
 
     def __init__(
         self,
@@ -158,11 +158,12 @@ class Launch:
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         if self._config.sharedMemBytes > cu.cuFuncGetAttribute(limit, function):  # other launches may need more
             cu.cuFuncSetAttribute(function, limit, self._config.sharedMemBytes)
-        self._function = function
+        self._launch, self._function = unchecked("cuLaunchKernelEx"), function
 
     def __call__(self, stream: Any) -> None:
         if self._function is None:
             self._load()
         if stream is not self._stream:
             self._config.hStream = self._stream = stream
-        cu.cuLaunchKernelEx(self._config, self._function, self._table, 0)
+        if status := self._launch(self._config, self._function, self._table, 0)[0]:
+            raise failure("cuLaunchKernelEx", status)
