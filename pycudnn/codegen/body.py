@@ -64,7 +64,9 @@ class Body:
         self._walk, self._inputs, self._approximate = walk, inputs, approximate
         self._levels: dict[Expr, int] = {}
         terms, pivots = sums[:2] if sums else ([], [])
-        roots = ex.rewritten([*(expr for _, expr in results), *terms, *pivots], self._cheaper)
+        roots = [*(expr for _, expr in results), *terms, *pivots]
+        if approximate and any(expr.op == "divide" for expr in ex.walk(roots)):
+            roots = ex.rewritten(roots, self._cheaper)
         order, outputs = ex.walk(roots), [target for target, _ in results]
         self._numbers = {expr: number for number, expr in enumerate(order)}
         loads = [expr for expr in order if expr.op == "operand" and isinstance(self._item(expr), Strided)]
@@ -74,6 +76,8 @@ class Body:
         self.sum_type = max((term.dtype for term in terms), key=lambda dtype: dtype.itemsize, default=dtypes.float32)
         self.sums = len(terms) + len(pivots)
         self._fields: dict[str, tuple[str, bytes]] = {}
+        steps = [item.steps for item in self._arrays]
+        self._merged = {name: layout.merge_axes(walk.shape, steps, getattr(walk, name)) for name in ("outer", "rows")}
 
         moving = [expr for expr in order if self._level(expr) & _BY_ROW]
         read = dict.fromkeys([*(arg for expr in moving for arg in expr.args), *roots])
@@ -131,7 +135,9 @@ class Body:
         return _BY_ROW * any(item.steps[axis] for axis in self._walk.rows) | _BY_COLUMN * by_column
 
     def _level(self, root: Expr) -> int:
-        for expr in ex.walk([root], self._levels.__contains__) if root not in self._levels else ():
+        if root in self._levels:
+            return self._levels[root]
+        for expr in ex.walk([root], self._levels.__contains__):
             if expr not in self._levels:
                 level = self._level_of(self._item(expr)) if expr.op == "operand" else _BY_COLUMN * (expr.op == "pivot")
                 for arg in expr.args:  # what reads a pivot cannot be hoisted, since pivots are found after `begin`
@@ -144,7 +150,7 @@ class Body:
 
     def _cheaper(self, expr: Expr) -> Expr | None:
         """A division by what is the same for all rows becomes a multiplication."""
-        if self._approximate and expr.op == "divide" and [self._level(x) & _BY_ROW for x in expr.args] == [_BY_ROW, 0]:
+        if expr.op == "divide" and [self._level(x) & _BY_ROW for x in expr.args] == [_BY_ROW, 0]:
             x, divisor = expr.args
             return composed(lambda x, divisor: x * np.reciprocal(divisor), expr.dtype, x, divisor)
         return None
@@ -163,14 +169,11 @@ class Body:
     def _step(self, name: str, step: int) -> str:
         return self._number(name, step, np.dtype(np.int32 if self.index_type == "int" else np.int64))
 
-    def _merged(self, group: str) -> tuple[Shape, list[Shape]]:
-        return layout.merge_axes(self._walk.shape, [item.steps for item in self._arrays], getattr(self._walk, group))
-
     def _positions(self, *groups: str) -> list[str]:
         """Statements that find the position along each axis of the group, innermost first."""
         lines = []
         for group in groups:
-            sizes, last = (sizes := self._merged(group)[0]), f"{group}{len(sizes) - 1}"
+            sizes, last = (sizes := self._merged[group][0]), f"{group}{len(sizes) - 1}"
             lines.append(f"[[maybe_unused]] I {last} = {'row' if group == 'rows' else 'at.outer'};")
             for number, size in enumerate(sizes[:-1]):
                 divisor = self._field(f"{group}_size{number}", "Divisor", pack_divisor(size))
@@ -184,7 +187,7 @@ class Body:
         terms = [
             f"{group}{axis} * {self._step(f'{group}_step{number}_{axis}', step)}"
             for group in ("outer", "rows")
-            for axis, step in enumerate(self._merged(group)[1][number])
+            for axis, step in enumerate(self._merged[group][1][number])
             if step
         ]
         return self._field(f"array{number}", kind, address) + f" + ({' + '.join(terms)})" * bool(terms)

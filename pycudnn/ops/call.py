@@ -31,8 +31,9 @@ Argument = DeviceArray | int | float | bytes | Callable[[], bytes] | None
 
 _MOST_CALLS = 8192
 _SCRATCH_ALIGNMENT = 256
-#: Between these sizes the scratch grows in powers of two, since each move has its calls prepared again.
-_LEAST_SCRATCH, _MOST_ROUNDED_SCRATCH = 1 << 20, 16 << 20
+#: When a buffer grows, the calls that use it are prepared again. So small arrays have one of a fixed size, and the
+#: other grows in powers of two at first.
+_SMALL_SCRATCH, _MOST_ROUNDED_SCRATCH = 1 << 20, 16 << 20
 
 
 class Call:
@@ -47,7 +48,8 @@ class Call:
         self.steps = Prepared()
         #: To be added once the operator is done: copies from scratch into outputs of an awkward layout.
         self.afterwards: list[Callable[[], None]] = []
-        self.scratch_used = 0
+        #: The bytes that it has taken of each scratch buffer.
+        self.scratch_used = {"small scratch": 0, "scratch": 0}
 
     def launch(
         self, kernel: Kernel, grid: int | tuple[int, int], threads: int, *arguments: Argument, shared: int = 0
@@ -59,10 +61,13 @@ class Call:
 
     def scratch(self, shape: Shape, dtype: DType) -> DeviceArray:
         """A packed channels-last array that lasts as long as the call."""
-        start = self.scratch_used
-        self.scratch_used += ceil_div(math.prod(shape) * dtype.itemsize, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        size = max(self.scratch_used, power_of_two(max(self.scratch_used, _LEAST_SCRATCH), _MOST_ROUNDED_SCRATCH))
-        address = self._reserve("scratch", size) + start
+        size = ceil_div(math.prod(shape) * dtype.itemsize, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        small = self.scratch_used["small scratch"] + size <= _SMALL_SCRATCH
+        buffer = "small scratch" if small else "scratch"
+        start = self.scratch_used[buffer]
+        end = self.scratch_used[buffer] = start + size
+        room = _SMALL_SCRATCH if small else max(end, power_of_two(end, _MOST_ROUNDED_SCRATCH))
+        address = self._reserve(buffer, room) + start
         memory = Memory(address, self.stream.device.index)
         return DeviceArray(memory, address, shape, layout.channels_last(shape), dtype)
 

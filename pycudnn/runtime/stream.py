@@ -72,8 +72,8 @@ class Stream:
         #: How often a buffer has moved.
         self.moves = 0
         self._refused_size, self._retry_time = 0, 0.0
-        #: "workspace" is for cuDNN and cuBLASLt; "scratch" for partial sums and repacked operands.
-        self.buffers = {"workspace": Allocation(0, queue), "scratch": Allocation(0, queue)}
+        #: "workspace" is for cuDNN and cuBLASLt; the others are for partial sums and repacked operands.
+        self.buffers = {name: Allocation(0, queue) for name in ("workspace", "scratch", "small scratch")}
         self.tickets = Allocation(4 * TICKETS, queue)
         cu.cuMemsetD32Async(self.tickets.address, 0, TICKETS, queue.handle)
         self.random_state = Allocation(16, queue)

@@ -245,7 +245,8 @@ def test_prepared_calls_hold_a_bounded_number_of_plans(cache, monkeypatch):
 
 
 @pytest.mark.parametrize("buffer", ["scratch", "workspace"])
-def test_a_buffer_that_grows_drops_only_the_calls_that_use_it(buffer, cache, gpu, rng):
+def test_a_buffer_that_grows_drops_only_the_calls_that_use_it(buffer, cache, gpu, rng, monkeypatch):
+    monkeypatch.setattr("pycudnn.ops.call._SMALL_SCRATCH", 0)
     layer, operands, want = case(gpu, rng)
     with pycudnn.configure(benchmark=False), pycudnn.Stream() as stream:
         for _ in range(2):
@@ -259,6 +260,18 @@ def test_a_buffer_that_grows_drops_only_the_calls_that_use_it(buffer, cache, gpu
         litter = pycudnn.full(max(size // 4, 1), np.nan)
         close(passes(layer, *operands), want, 1e-5)
         assert np.isnan(nn.numpy(litter)).all()
+
+
+def test_calls_with_little_scratch_stay_prepared_when_another_needs_much(cache, gpu, rng):
+    layer, operands, want = case(gpu, rng)
+    with pycudnn.configure(benchmark=False), pycudnn.Stream() as stream:
+        for _ in range(2):
+            passes(layer, *operands)
+        before = dict(stream.calls)
+        assert any("small scratch" in steps.buffers for steps in before.values())
+        stream._reserve("scratch", 4 << 20)
+        assert stream.calls == before
+        close(passes(layer, *operands), want, 1e-5)
 
 
 def test_a_split_batch_gives_the_same_results(cache, gpu, rng, monkeypatch):

@@ -55,7 +55,7 @@ class OwnPlan:
         self.notes = ("TENSOR_CORE", f"PYCUDNN_{KERNELS[engine].__name__.rpartition('.')[2].upper()}")
         listing = Listing(device)
         add_plain(listing, problem, self._arrays([1 << 40, 2 << 40, 3 << 40]))
-        self.workspace, self._kernels = listing.scratch_used, listing.kernels
+        self.workspace, self._kernels = sum(listing.scratch_used.values()), listing.kernels
 
     def _arrays(self, addresses: Sequence[int]) -> list[DeviceArray]:
         dtype, index = np.dtype(self._problem.dtype), self._device.index
