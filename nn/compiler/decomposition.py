@@ -1,7 +1,8 @@
-"""Taking norms, biases and global poolings apart into maps and reductions, which fuse with their neighbours."""
+"""Taking norms, biases and some poolings apart into maps and reductions, which fuse with their neighbours."""
 
 import math
 from functools import partial
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from pycudnn import dtypes
 from pycudnn.codegen import expression as ex
 from pycudnn.codegen.expression import Expr
 from pycudnn.codegen.formula import add_scaled
+from pycudnn.layout import Shape
 from pycudnn.ops.normalization import batch_norm as formulas
 
 #: The most terms of a sum that is written out as a map.
@@ -29,6 +31,10 @@ def _affine(x: Any, gain: Any, shift: Any) -> Any:
 
 def _linear(dy: Any, x: Any, gain: Any, slope: Any, shift: Any) -> Any:
     return dy * gain + (x * slope + shift)
+
+
+def _to_winner(dy: Any, winner: Any, tap: Any) -> Any:
+    return np.where(winner == tap, dy, 0)
 
 
 class _Decomposition(Rewriter):
@@ -203,11 +209,31 @@ class _Decomposition(Rewriter):
     def _region_pool_backward(self, node: Node, dy: Value, winners: Any, size: Any) -> Any:
         return self._spread_over_image(node, dy) if winners is size is None else None
 
+    # Max pooling
+
     def _max_pool_forward(self, node: Node, *operands: Any) -> Any:
         """In inference nothing reads the winners."""
         return (
             None if self.readers[node.outputs[1]] else self.add(node.op, [node.output.like(), None], operands).outputs
         )
+
+    def _max_pool_backward(self, node: Node, dy: Value, winners: Value, window: Any) -> Any:
+        """Where the windows tile the image it is a map, so its reader can do without the sparse result."""
+        dx, count = node.output, math.prod(window.size)
+        tiled = window.stride == window.size and dx.shape[2:] == tuple(map(mul, dy.shape[2:], window.size))
+        plain = not any(window.padding) and max(window.dilation) == 1 and count <= _MOST_TERMS
+        if not (self._target.inexact and tiled and plain and dx.shape[1] % 8 == 0):
+            return None
+
+        def split(windows: Shape, taps: Shape) -> Shape:
+            return tuple(size for pair in zip(windows, taps) for size in pair)
+
+        ones = (1,) * len(window.size)
+        taps = self.join(0, [self.fill(tap, (1,), dtypes.float32) for tap in range(count)])
+        taps = self.reshape(taps, split(ones, window.size))
+        dy, winners = (self.reshape(x, dy.shape[:2] + split(dy.shape[2:], ones)) for x in (dy, winners))
+        like = dx.like(np.broadcast_shapes(dy.shape, taps.shape))
+        return [self.reshape(self.apply(_to_winner, dy, winners, taps, like=like), dx.shape)]
 
 
 def is_relu(node: Node) -> bool:

@@ -163,6 +163,16 @@ def test_upsampling_into_a_join(run):
 
 
 @pytest.mark.parametrize("run", cases(8), indirect=True)
+def test_max_pooling_beside_a_skip_connection(run):
+    planes, (kW, kH) = run.pick(8, 24, 64), run.pick((2, 2), (2, 2), (3, 2), (1, 2))
+    down = sequential(nn.SpatialMaxPooling(kW, kH), nn.SpatialFullConvolution(planes, 8, kW, kH, kW, kH))
+    net = sequential(normed(planes, nn.ReLU()), nn.Concat(1).add(nn.Identity()).add(down))
+    images, _, height, width = run.shape(planes)
+    text = run(net, (images, planes, height * kH, width * kW))
+    assert "max pool forward" in text and "max pool backward" not in text
+
+
+@pytest.mark.parametrize("run", cases(8), indirect=True)
 def test_shuffles(run):
     """Their kernels walk several short axes as one."""
     factor, planes = run.pick(2, 2, 3, 4), run.pick(2, 6, 16, 58)

@@ -82,6 +82,25 @@ def test_a_transposed_convolution_is_a_pixel_shuffle_if_its_windows_tile_the_res
     assert any(node.op == "transpose" and len(node.output.shape) == 6 for node in program.nodes) == shuffled
 
 
+@pytest.mark.parametrize(
+    ("pooling", "image", "is_map"),
+    [
+        (nn.SpatialMaxPooling(2, 2), (4, 6), True),
+        (nn.SpatialMaxPooling(3, 2), (4, 6), True),
+        (nn.SpatialMaxPooling(1, 1), (3, 3), True),
+        (nn.SpatialMaxPooling(2, 2), (2, 2), True),
+        (nn.VolumetricMaxPooling(2, 2, 2), (2, 4, 6), True),
+        (nn.SpatialMaxPooling(2, 2), (4, 7), False),
+        (nn.SpatialMaxPooling(2, 2).ceil(), (4, 7), False),
+        (nn.SpatialMaxPooling(3, 3, 2, 2, 1, 1), (4, 6), False),
+    ],
+)
+def test_the_gradient_of_max_pooling_is_a_map_if_its_windows_tile_the_image(pooling, image, is_map, rng):
+    x = rng.integers(3, size=(2, 8, *image)).astype(float)  # with ties
+    program = assert_each_pass_agrees(pooling.double(), x, rng)
+    assert any(node.op == "max_pool_backward" for node in program.nodes) != is_map
+
+
 @pytest.mark.parametrize("planes", [3, 8])
 @pytest.mark.parametrize(("window", "width"), [((7, 7, 1, 1, 3, 3), 12), ((5, 3, 2, 1, 1, 0), 14), ((9, 1), 14)])
 def test_a_wide_filter_of_few_planes_gives_several_pixels_at_once(window, width, planes, rng):
