@@ -94,7 +94,7 @@ def _fusion(kernel: Kernel, program: Kernels) -> tuple[list[Any], Fusion, list[A
     return as_fusion(shape, results, program.regions, coarse)
 
 
-def _reduces(fusion: Fusion) -> bool:
+def reduces(fusion: Fusion) -> bool:
     return any(expr.op in REDUCTIONS for expr in ex.walk(fusion.results))
 
 
@@ -105,7 +105,7 @@ def _generated(kernel: Kernel, program: Kernels) -> Launch:
         shuffles = first_of_columns(fusion) < len(fusion.shape) - 1
         if (same or inputs[0].steps[-1] > 1) and not shuffles:  # it has a tiled kernel for transpositions
             return Launch("fused.copy", (*outputs, *inputs), kernel.layers, "copy")
-    return Launch("fused.loop", (*outputs, fusion, *inputs), kernel.layers, "reduction" if _reduces(fusion) else "map")
+    return Launch("fused.loop", (*outputs, fusion, *inputs), kernel.layers, "reduction" if reduces(fusion) else "map")
 
 
 def _called(kernel: Kernel, program: Kernels) -> Launch:
@@ -132,7 +132,7 @@ def _called(kernel: Kernel, program: Kernels) -> Launch:
             outputs, fusion, inputs = _fusion(kernel, program)
             operands = [fusion, Fused(problem, prologue, len(inputs)), *operands[1:], *inputs, *factors]
             plain = [expr.op for expr in fusion.results] == ["operand"]
-            operator, kind = "fused.fused_convolution", kind + ", epilogue" * (not plain) + ", sums" * _reduces(fusion)
+            operator, kind = "fused.fused_convolution", kind + ", epilogue" * (not plain) + ", sums" * reduces(fusion)
     launch = Launch(operator, (*outputs, *operands), kernel.layers, kind, flops)
     alone = call.op in _WEIGHT_GRADIENTS and base_of(call.initial[0]).array is not None and outputs[0].buffer.source
     return launch._replace(aside=bool(alone) and call.output in program.unread and launch.nbytes < _FILLS_THE_GPU)

@@ -16,6 +16,7 @@ from nn.compiler.padding import pad_channels
 from nn.compiler.placement import Buffer, Placement
 from nn.compiler.recomputation import Recomputation
 from nn.compiler.reshaping import reshape_convolutions, shuffle_pixels
+from nn.compiler.splitting import split_batches
 from nn.compiler.target import Target
 from nn.ir.program import Program, Value
 from pycudnn.layout import Shape
@@ -66,6 +67,7 @@ class Schedule:
         needed = {value for kernel in rest for value in kernel.reads}
         first = launches_of(self._fuse([kernel for kernel in forward if kernel in constants], needed), kernels)
         launches = launches_of(rest, kernels)
+        launches = launches if program.has_backward else split_batches(launches, target)
         spans, once = lifetimes(launches), lifetimes(first)
         self.constant = side_by_side(buffer for buffer in once if buffer in spans and buffer.source is None)
         #: The buffers of the forward pass that the backward pass reads, which may be among its outputs.

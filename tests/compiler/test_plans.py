@@ -126,6 +126,32 @@ def test_a_frozen_net_prepares_its_weights_once(device, rng, every_rule, monkeyp
     assert not [launch.kind for launch in forward.launches if "weights" in launch.kind]
 
 
+def widening(groups):
+    """Its second convolution is depthwise or 1x1, and has a residual."""
+    second = nn.SpatialConvolution(64, 64, 3, 3, 1, 1, 1, 1, 64) if groups else nn.SpatialConvolution(64, 16, 1, 1)
+    wide = sequential(nn.SpatialConvolution(16, 64, 1, 1), nn.GELU(), second, nn.Tanh())
+    return (wide if groups else sequential(branches(wide, nn.Identity()), nn.CAddTable())).evaluate()
+
+
+def test_in_inference_a_wide_activation_is_made_for_half_of_the_batch_at_a_time():
+    def plan(images, **options):
+        return planned(widening(False).half(), (images, 16, 256, 256), "float16", **options)[1][0]
+
+    image = 64 * 256 * 256 * 2
+    assert plan(64, frozen=True).transient == 32 * image
+    assert [plan(images, frozen=True).transient for images in (16, 63)] == [16 * image, 63 * image]
+    assert not any("half" in launch.kind for launch in plan(64).launches)
+
+
+@pytest.mark.parametrize("groups", [False, True])
+@pytest.mark.parametrize("images", [2, 6])
+def test_the_halves_of_the_batch_give_the_whole_result(device, rng, every_rule, hostile, groups, images):
+    net, x = widening(groups).half().double(), normal(rng, images, 16, 9, 7, dtype="float16").astype(float)
+    frozen = nn.compile(device.move(net.clone(), "float16"), frozen=True)
+    close(frozen.forward(device.put(x, "float16")), net.forward(x), 5e-3)
+    assert str(frozen).count("half of the batch") == 4 or frozen._target(frozen._place[0]).architecture != 90
+
+
 def test_a_frozen_net_repacks_no_filter_as_it_runs():
     layer, computed = convolution(32, 32, 5).bfloat16(), nn.Constant(np.ones((32, 32 * 25), "bfloat16"))
     layer._slots["weight"].value = np.ascontiguousarray(layer.weight)  # as PyTorch's lie
