@@ -5,7 +5,9 @@ Seen so, shapes and transpositions are gone: a map can be fused with the one bef
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from operator import mul
 from typing import Any, NamedTuple
 
 from nn.compiler.placement import Region
@@ -49,8 +51,9 @@ class Access(NamedTuple):
         return self.count // MASK_BITS if self.is_mask else self.count * self.value.dtype.itemsize
 
 
-def axes_of(shape: Shape, steps: Shape, order: Iterable[int]) -> Axes:
-    sizes, (merged,) = layout.merge_axes(shape, [steps], list(order))
+@lru_cache(maxsize=1024)
+def axes_of(shape: Shape, steps: Shape, order: Sequence[int]) -> Axes:
+    sizes, (merged,) = layout.merge_axes(shape, [steps], order)
     return tuple(zip(sizes, merged))
 
 
@@ -85,12 +88,13 @@ def lifted(access: Access, pattern: Axes) -> Access | None:
 def common_shape(size: int, walks: Iterable[Axes], breaks: Iterable[int] = ()) -> Shape | None:
     """The fewest axes, outermost first, along which each of these walks has a constant step."""
     ends = {1, size, *breaks}
-    for axes in walks:
-        ends.update(itertools.accumulate((length for length, _ in axes), lambda a, b: a * b))
+    for axes in set(walks):
+        ends.update(itertools.accumulate((length for length, _ in axes), mul))
     pairs = list(itertools.pairwise(sorted(ends)))
     return None if any(b % a for a, b in pairs) else tuple(b // a for a, b in pairs[::-1]) or (1,)
 
 
+@lru_cache(maxsize=1024)
 def steps_along(axes: Axes, shape: Shape) -> Shape:
     steps, waiting, taken = [], [*axes[::-1]], 1
     for size in shape[::-1]:

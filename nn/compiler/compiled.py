@@ -82,6 +82,7 @@ class Compiled(Composite):
     def remove(self, index: int | None = None) -> Self:
         raise self._error("change the net that it was made from instead", TypeError)
 
+    @collector_paused()
     def getParameters(self) -> tuple[Array, Array]:
         return self._plain().getParameters()
 

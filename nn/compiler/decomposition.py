@@ -22,7 +22,7 @@ _MOST_TERMS = 8
 
 
 def decompose(program: Program, target: Target) -> Program:
-    return signs_from_results(_Decomposition(program, target).run_rules())
+    return _signs_from_results(_Decomposition(program, target).run_rules())
 
 
 def _affine(x: Any, gain: Any, shift: Any) -> Any:
@@ -243,9 +243,11 @@ def is_relu(node: Node) -> bool:
     return expr.op == "maximum" and expr.args == (ex.operand(0, expr.dtype), ex.constant(0, expr.dtype))
 
 
-def signs_from_results(program: Program) -> Program:
-    """A ReLU's backward pass asks for the sign of its input. Its result has the same, and is what is kept."""
-    b = Rewriter(program)
+def _signs_from_results(program: Program) -> Program:
+    """A ReLU's backward pass asks for the sign of its input. Its result has the same, and is what is kept.
+
+    This changes the program itself.
+    """
     relus = {node.operands[1]: node.output for node in program.nodes if is_relu(node) and not node.backward}
 
     def swapped(expr: Expr) -> Expr | None:
@@ -255,10 +257,9 @@ def signs_from_results(program: Program) -> Program:
                 return Expr(expr.op, (ex.operand(relus[x.value], x.dtype), expr.args[1]), expr.dtype)
         return None
 
-    def rule(old: Node, node: Node) -> Any:
-        if old.op != "map" or not old.backward or relus.keys().isdisjoint(old.inputs):
-            return None
-        (expr,) = ex.renamed(ex.rewritten([bound(old)], swapped), b.new)
-        return [b.map(expr, old.output.shape, old.output.dtype)]
-
-    return b.run(rule)
+    for node in program.nodes:
+        if node.op == "map" and node.backward and not relus.keys().isdisjoint(node.inputs):
+            (expr,) = ex.rewritten([bound(node)], swapped)
+            values = ex.operands_of(expr)
+            node.operands = (*ex.renamed([expr], values.index), *values)
+    return program

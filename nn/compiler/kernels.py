@@ -168,6 +168,6 @@ class Kernels:
         for kernel in reversed(kernels):
             if not live.isdisjoint(kernel.writes) or (kernel.call and kernel.call.op in RANDOM):
                 results = {target: expr for target, expr in kernel.results.items() if target.value in live}
-                found.append(replace(kernel, results=results))
+                found.append(kernel if len(results) == len(kernel.results) else replace(kernel, results=results))
                 add(found[-1].reads)
         return found[::-1]

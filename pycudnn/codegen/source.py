@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pycudnn import dtypes
+from pycudnn import dtypes, layout
 from pycudnn.array import DeviceArray
 from pycudnn.dtypes import DType
 from pycudnn.runtime.kernel import Kernel
@@ -58,7 +58,8 @@ def vector_width(count: int, *types: DType) -> int:
 
 def index_type(*arrays: DeviceArray) -> str:
     """32-bit offsets are quicker to divide. The margin covers threads that start beyond the end."""
-    reach = max(max(a.size, (a._bytes()[1] - a._bytes()[0]) // a.dtype.itemsize) for a in arrays)
+    spans = ((array.size, *layout.extent(array.shape, array._steps)) for array in arrays)
+    reach = max(max(size, high - low) for size, low, high in spans)
     return "int" if reach < 2**31 - 2**24 else "i64"
 
 
