@@ -85,6 +85,18 @@ def lifted(access: Access, pattern: Axes) -> Access | None:
     return access._replace(axes=_merged(axes))
 
 
+def in_order_of(lead: Access, accesses: list[Access]) -> dict[Access, Access]:
+    """A map's accesses, as they are if it takes its elements in the order in which `lead` has them in memory.
+
+    Empty if that would break up the runs of eight that a thread moves at once.
+    """
+    shape = common_shape(lead.count, (access.axes for access in accesses))
+    if shape is None or shape[-1] % 8 or lead.axes[0][1] != 1 or any(access.is_mask for access in accesses):
+        return {}
+    order = layout.memory_order(steps_along(lead.axes, shape))
+    return {access: access._replace(axes=axes_of(shape, steps_along(access.axes, shape), order)) for access in accesses}
+
+
 def common_shape(size: int, walks: Iterable[Axes], breaks: Iterable[int] = ()) -> Shape | None:
     """The fewest axes, outermost first, along which each of these walks has a constant step."""
     ends = {1, size, *breaks}

@@ -196,7 +196,8 @@ class _Choice(Rewriter):
             saved += 2 * x.nbytes
         if problem.operation == "backward_filter":
             return saved
-        result, readers = node.output, self._through_reshapes(node.output)
+        shuffles = node.op == "convolution_backward_data" and not node.backward  # see `shuffle_pixels`
+        result, readers = node.output, self._through(node.output, ("reshape", "transpose")[: 1 + shuffles])
         if any(reader.op == "reduce" for reader in readers):
             return saved + result.nbytes
         if node in self._paired:  # the shortcut's result is neither written nor read
@@ -220,9 +221,9 @@ class _Choice(Rewriter):
             (value,) = large
         return value is not x and (needs_data or value.op != "convolution_forward")
 
-    def _through_reshapes(self, value: Value) -> list[Node]:
-        readers = self.readers[value]
-        return [n for r in readers for n in (self._through_reshapes(r.output) if r.op == "reshape" else [r])]
+    def _through(self, value: Value, views: Container[str]) -> list[Node]:
+        """Its readers, and those of such views of it."""
+        return [n for r in self.readers[value] for n in (self._through(r.output, views) if r.op in views else [r])]
 
     def _own(self, problem: Problem, node: Node) -> Any:
         def image(value: Value) -> Value:
@@ -284,7 +285,7 @@ class _Choice(Rewriter):
                 is_residual = other and other is not value and (other.shape, other.dtype) == (value.shape, value.dtype)
                 if {"bias": is_bias, "residual": is_residual, "relu": is_relu(node)}[part]:
                     chain[part], value = node, node.output
-        following = {n.op for n in self._through_reshapes(value) if n.backward == convolution.backward}
+        following = {n.op for n in self._through(value, ["reshape"]) if n.backward == convolution.backward}
         return chain, bool(chain) and "join" not in following and (
             "relu" in chain or following.isdisjoint({"map", "reduce"})
         )

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
-from nn.compiler.accesses import Access, accesses_of, lifted, reduced_axes
+from nn.compiler.accesses import Access, accesses_of, in_order_of, lifted, reduced_axes
 from nn.compiler.kernels import TINY, Kernel, Kernels, fits
 from nn.ir.program import RANDOM, Value
 from pycudnn.codegen import expression as ex
@@ -110,15 +111,10 @@ class Fuser:
         host, ((target, expr),) = self._fused[place], kernel.results.items()
         if not host.results:
             return False
-        if host.size != kernel.size:  # it may work on the results of the host's reductions
-            patterns = {e.value: None for e in ex.walk(host.results.values()) if e.op in REDUCTIONS}
-            fitting = (pattern for pattern in patterns if Access(target.value, 0, pattern).count == kernel.size)
-            if not kernel.is_map or (pattern := next(fitting, None)) is None:
-                return False
-            moved = {access: lifted(access, pattern) for access in [target, *accesses_of(expr)]}
-            if None in moved.values():
-                return False
-            target, (expr,) = moved[target], ex.renamed([expr], lambda key: moved.get(key, key))  # type: ignore[assignment]
+        if (moved := self._as_host_walks(place, kernel)) is None:
+            return False
+        if moved:
+            target, (expr,) = moved[target], ex.renamed([expr], lambda key: moved.get(key, key))
         own = [access for access in accesses_of(expr) if self._place_of(access.value) == place]
         if any(access not in host.results for access in own):
             return False
@@ -130,6 +126,21 @@ class Fuser:
         host.add_layers(kernel.layers)
         return True
 
+    def _as_host_walks(self, place: int, kernel: Kernel) -> dict[Access, Any] | None:
+        """The kernel's accesses, if the host would have to walk them in another way. None if it cannot."""
+        host, accesses = self._fused[place], [*kernel.results, *kernel.accesses]
+        if host.size != kernel.size:  # it may work on the results of the host's reductions
+            patterns = {e.value: None for e in ex.walk(host.results.values()) if e.op in REDUCTIONS}
+            fitting = (pattern for pattern in patterns if Access(accesses[0].value, 0, pattern).count == kernel.size)
+            if not kernel.is_map or (pattern := next(fitting, None)) is None:
+                return None
+            moved = {access: lifted(access, pattern) for access in accesses}
+            return None if None in moved.values() else moved
+        shuffled = [a for a in kernel.accesses if self._place_of(a.value) == place and a not in host.results]
+        if host.call is None or not kernel.is_map or not shuffled or not shuffled[0].is_whole:
+            return {}
+        return in_order_of(shuffled[0], accesses)
+
     def _allows(self, kernel: Kernel, results: dict[Access, Expr]) -> bool:
         if (shape := fits(kernel.size, results, breaks_of(kernel))) is None:
             return False
@@ -139,8 +150,9 @@ class Fuser:
         if kernel.call is None:
             return True
         sums = [(reduced_axes(expr, shape), expr.dtype) for expr in reductions]
-        whole = sum(access.is_whole and not access.is_mask for access in accesses_of(*results.values()))
-        return whole <= _MOST_IN_EPILOGUE and takes_epilogue(kernel.call.operands[0], shape, sums)
+        reads = accesses_of(*results.values())
+        whole, masks = sum(a.is_whole and not a.is_mask for a in reads), any(a.is_mask for a in [*results, *reads])
+        return whole <= _MOST_IN_EPILOGUE and takes_epilogue(kernel.call.operands[0], shape, sums, masks)
 
     def _recompute(self) -> None:
         """A result that is written only for other kernels goes into them, if they then move fewer bytes in all."""

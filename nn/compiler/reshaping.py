@@ -30,7 +30,7 @@ def reshape_convolutions(program: Program, target: Target) -> Program:
 def shuffle_pixels(program: Program, target: Target) -> Program:
     """A transposed convolution whose windows tile its result is one of 1x1, and then a pixel shuffle.
 
-    The shuffle costs nothing if a map, such as the bias, has to pass over the result anyway.
+    The shuffle costs nothing if a map, such as the bias, has to pass over the result anyway, or is its epilogue.
     """
     b = Rewriter(program)
 

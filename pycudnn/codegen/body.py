@@ -41,9 +41,10 @@ class Walk(NamedTuple):
 def is_aligned(item: Strided, column: int, width: int) -> bool:
     """Whether runs of this many columns can be moved as vectors."""
     multiple = min(width, VECTOR_BYTES // item.array.dtype.itemsize)
-    others = [step for axis, step in enumerate(item.steps) if axis != column]
+    (length, innermost), *parts = item.parts or [(width, item.steps[column])]
+    others = [*(step for axis, step in enumerate(item.steps) if axis != column), *(step for _, step in parts)]
     start = item.array._address // item.array.dtype.itemsize
-    return item.steps[column] == 1 and math.gcd(multiple, start, *others) == multiple
+    return innermost == 1 and length % width == 0 and math.gcd(multiple, start, *others) == multiple
 
 
 class Body:
@@ -181,7 +182,7 @@ class Body:
         return lines
 
     def _pointer(self, item: Strided) -> str:
-        """To the first column of this row."""
+        """To the first column of this row, or to where it would be if all lay as this thread's run does."""
         number = self._arrays.index(item)
         kind, address = f"{dtypes.C_NAMES[item.array.dtype]}*", np.uint64(item.array._address).tobytes()
         terms = [
@@ -190,19 +191,27 @@ class Body:
             for axis, step in enumerate(self._merged[group][1][number])
             if step
         ]
+        if item.parts and self._is_vector(item):
+            terms.append(f"({self._column_offsets(item)}(at.column) - at.column)")
         return self._field(f"array{number}", kind, address) + f" + ({' + '.join(terms)})" * bool(terms)
 
-    def _column_offset(self, item: Strided) -> str:
-        """The last argument of `read_run` and `write_run` where the columns are not one vector: a column's offset."""
+    def _is_vector(self, item: Strided) -> bool:
         column: Any = self._walk.column
-        if is_aligned(item, column, self._walk.width):
-            return ""
+        return is_aligned(item, column, self._walk.width)
+
+    def _run_argument(self, item: Strided) -> str:
+        """The last argument of `read_run` and `write_run`, which they take if a run is not one vector."""
+        return "" if self._is_vector(item) else f", {self._column_offsets(item)}"
+
+    def _column_offsets(self, item: Strided) -> str:
+        """A function from a column to its offset."""
+        column: Any = self._walk.column
         *inner, (_, last) = item.parts or [(0, item.steps[column])]
         name, text = f"column{self._arrays.index(item)}", "I offset = 0;"
         for part, (size, step) in enumerate(inner):
             divisor = self._field(f"{name}_size{part}", "Divisor", pack_divisor(size))
             text += f" offset += {divisor}.take(column) * {self._step(f'{name}_step{part}', step)};"
-        return f", [&](I column) {{ {text} return offset + column * {self._step(f'{name}_step', last)}; }}"
+        return f"[&](I column) {{ {text} return offset + column * {self._step(f'{name}_step', last)}; }}"
 
     # Statements
 
@@ -222,7 +231,7 @@ class Body:
             return f"{name} = *({self._pointer(item)});"
         if item.is_mask:
             return f"read_mask<WIDTH>({name}, at, {self._pointer(item)});"
-        return f"read_run({name}, at, {self._pointer(item)}{self._column_offset(item)});"
+        return f"read_run({name}, at, {self._pointer(item)}{self._run_argument(item)});"
 
     def _store(self, target: Any, expr: Expr) -> str:
         value = f"[&](int i) {{ return {self._name(expr)}; }}"
@@ -233,7 +242,7 @@ class Body:
         if target.is_mask:
             assert self._walk.width == MASK_BITS
             return f"write_mask<SPANS>(at, {self._pointer(target)}, {value});"
-        return f"write_run<WIDTH, SPANS>(at, {self._pointer(target)}, {value}{self._column_offset(target)});"
+        return f"write_run<WIDTH, SPANS>(at, {self._pointer(target)}, {value}{self._run_argument(target)});"
 
     def _name(self, expr: Expr, hoisting: bool = False) -> str:
         number = self._numbers[expr]

@@ -76,12 +76,18 @@ def strided_operands(fusion: Fusion, operands: Sequence[Any]) -> list[Any]:
     return [strided(place, item) if isinstance(item, DeviceArray) else item for place, item in enumerate(operands)]
 
 
-def with_joined_axes(item: Strided, shape: Shape, first: int) -> Strided:
-    """As an operand of a walk whose last axis is all of the shape's from `first` on."""
-    sizes, (steps,) = layout.merge_axes(shape, [item.steps], range(first, len(shape)))
-    if len(sizes) == 1:
-        return item._replace(steps=(*item.steps[:first], *steps))
-    return item._replace(steps=(*item.steps[:first], _UNEVEN), parts=tuple(zip(sizes, steps)))
+def with_joined_axes(shape: Shape, items: list[Any], first: int) -> tuple[Shape, list[Any]]:
+    """The shape and the operands of a walk whose last axis is all of this shape's from `first` on."""
+
+    def joined(item: Strided) -> Strided:
+        sizes, (steps,) = layout.merge_axes(shape, [item.steps], range(first, len(shape)))
+        if len(sizes) == 1:
+            return item._replace(steps=(*item.steps[:first], *steps))
+        return item._replace(steps=(*item.steps[:first], _UNEVEN), parts=tuple(zip(sizes, steps)))
+
+    if first == len(shape) - 1:
+        return shape, items
+    return (*shape[:first], math.prod(shape[first:])), [joined(x) if isinstance(x, Strided) else x for x in items]
 
 
 class Sums(NamedTuple):

@@ -158,8 +158,19 @@ def test_upsampling_into_a_join(run):
     up = sequential(down, nn.SpatialFullConvolution(40, planes, kW, kH, kW, kH))
     up.add(run.pick(nn.Identity(), normed(planes, nn.ReLU())))
     images, _, height, width = run.shape(16)
-    run(nn.Concat(1).add(nn.Identity()).add(up), (images, 16, height * kH, width * kW))
-    assert "loop" in run.kinds
+    text = run(nn.Concat(1).add(nn.Identity()).add(up), (images, 16, height * kH, width * kW))
+    assert "loop" in run.kinds and ("our convolution backward data, epilogue" in text or not run.hopper)
+
+
+@pytest.mark.parametrize("run", cases(8), indirect=True)
+def test_upsampling_onto_a_residual(run):
+    """The epilogue reads the residual in the shuffled order too."""
+    planes, (kW, kH) = run.pick(8, 24, 72), run.pick((2, 2), (2, 2), (1, 2), (3, 1))
+    up = sequential(nn.SpatialAveragePooling(kW, kH, kW, kH), nn.SpatialFullConvolution(planes, planes, kW, kH, kW, kH))
+    images, _, height, width = run.shape(planes)
+    net = sequential(branches(up, nn.Identity()), nn.CAddTable(), run.pick(nn.ReLU(), nn.SiLU()))
+    text = run(net, (images, planes, height * kH, width * kW))
+    assert "nn.CAddTable" in text.rpartition("our convolution backward data")[0].rpartition("\n")[2] or not run.hopper
 
 
 @pytest.mark.parametrize("run", cases(8), indirect=True)

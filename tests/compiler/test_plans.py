@@ -209,8 +209,8 @@ def test_cudnn_is_given_one_packed_copy_of_a_slice():
     found = [launch for launch in launches(net, (32, 64, 56, 56)) if launch.operator.startswith("convolution_")]
     images = [region for launch in found for region in launch.regions if region.shape == (32, 64, 56, 56)]
     assert all(region.steps[3] == 64 for region in images)
-    forward, data, filter = (launch for launch in found if launch.layers == (up[1],))
-    assert data.regions[1] == filter.regions[1] != forward.regions[0]
+    data, filter = (launch for launch in found if launch.layers == (up[1],))
+    assert data.regions[1] == filter.regions[1]
 
 
 def test_a_chain_of_joins_is_one_buffer():

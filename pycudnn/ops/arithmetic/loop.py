@@ -38,10 +38,7 @@ def loop(call: Call, *operands: Any) -> None:
 def add_loop(call: Call, outputs: Sequence[DeviceArray], fusion: Fusion, inputs: Sequence[Any]) -> None:
     items = strided_operands(fusion, [*outputs, *inputs])
     reduced, sums = across_blocks(fusion, items[: len(outputs)])
-    first = first_of_columns(fusion)
-    shape = (*fusion.shape[:first], math.prod(fusion.shape[first:]))
-    if shape != fusion.shape:
-        items = [with_joined_axes(item, fusion.shape, first) if isinstance(item, Strided) else item for item in items]
+    shape, items = with_joined_axes(fusion.shape, items, first_of_columns(fusion))
     targets, sources = items[: len(outputs)], items[len(outputs) :]
     along_rows = any(expr.op in ex.REDUCTIONS and fusion.is_along_rows(expr) for expr in ex.walk(fusion.results))
     walk = _walk(shape, reduced, [item for item in items if isinstance(item, Strided)])

@@ -14,7 +14,7 @@ from pycudnn.array import DeviceArray
 from pycudnn.codegen import expression as ex
 from pycudnn.codegen.body import Body, Walk
 from pycudnn.codegen.formula import add_scaled, composed
-from pycudnn.codegen.fusion import RETURNED, Fusion, Given, Sums, across_blocks, strided_operands
+from pycudnn.codegen.fusion import RETURNED, Fusion, Given, Sums, across_blocks, strided_operands, with_joined_axes
 from pycudnn.codegen.source import VECTOR_BYTES
 from pycudnn.dtypes import DType
 from pycudnn.layout import Shape, same_steps
@@ -64,14 +64,16 @@ class Prologue(NamedTuple):
 
 
 class Epilogue:
-    def __init__(self, outputs: Sequence[DeviceArray], fusion: Fusion, inputs: Sequence[Any]) -> None:
-        items, last = strided_operands(fusion, [*outputs, *inputs]), len(fusion.shape) - 1
+    def __init__(self, outputs: Sequence[DeviceArray], fusion: Fusion, inputs: Sequence[Any], planes: int = 0) -> None:
+        """The result's `planes` may be several of the fusion's axes, as in a pixel shuffle. By default they are one."""
+        last = max(axis for axis in range(len(fusion.shape)) if math.prod(fusion.shape[axis:]) >= planes)
+        shape, items = with_joined_axes(fusion.shape, strided_operands(fusion, [*outputs, *inputs]), last)
         self._targets, self._sources = items[: len(outputs)], items[len(outputs) :]
         # In 16 bits, float32 sums about zero lose less to a large mean than storing the result does.
         reduced, self._sums = across_blocks(fusion, self._targets, pivoted=False)
         #: Whether its sums are over each image's pixels, rather than over all.
         self.per_image = 0 < len(reduced) < last
-        self._walk = Walk(fusion.shape, (0,) * self.per_image, tuple(range(self.per_image, last)), last, 8)
+        self._walk = Walk(shape, (0,) * self.per_image, tuple(range(self.per_image, last)), last, 8)
         results = [pair for k, pair in enumerate(zip(self._targets, fusion.results)) if k not in self._sums.finals]
         self.body = Body("Epilogue", self._walk, results, self._sources, self._sums, fusion.approximate)
 

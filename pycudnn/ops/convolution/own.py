@@ -91,13 +91,14 @@ def takes_prologue(problem: Problem) -> bool:
     return problem.groups > 1 or (problem.filter[2:] == (1, 1) and problem.filter[0] < 1024)
 
 
-def takes_epilogue(problem: Problem, shape: Shape, sums: Sequence[tuple[Shape, DType]]) -> bool:
+def takes_epilogue(problem: Problem, shape: Shape, sums: Sequence[tuple[Shape, DType]], has_masks: bool) -> bool:
     """The epilogue's shape has the result's pixels and channels. For each reduction, `sums` has its axes and type."""
     images, planes, *_ = problem.input if problem.operation == "backward_data" else problem.output
+    if shape[-1] != planes:
+        return shape[-1] % 8 == 0 and problem.groups == 1 and not (sums or has_masks)
     pixels = tuple(range(len(shape) - 1))
     allowed = [pixels, pixels[1:]] if problem.groups > 1 and shape[0] == images else [pixels]
-    summable = len(sums) <= 4 and all(axes in allowed and dtype == dtypes.float32 for axes, dtype in sums)
-    return shape[-1] == planes and summable
+    return len(sums) <= 4 and all(axes in allowed and dtype == dtypes.float32 for axes, dtype in sums)
 
 
 @operator(outputs=outputs_first)
@@ -107,7 +108,8 @@ def fused_convolution(call: Call, *operands: Any) -> None:
     """
     count = outputs_first(operands).stop
     fusion, (problem, prologue, split), source, second, weights, *inputs = operands[count:]
-    ends = Prologue(prologue, inputs[split:]), Epilogue(operands[:count], fusion, inputs[:split])
+    planes = problem.shapes[problem.written][1]
+    ends = Prologue(prologue, inputs[split:]), Epilogue(operands[:count], fusion, inputs[:split], planes)
     if problem.groups > 1:
         grouped.add_pass(call, problem, source, weights, *ends)
     else:
