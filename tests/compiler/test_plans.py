@@ -127,7 +127,7 @@ def test_a_frozen_net_prepares_its_weights_once(device, rng, every_rule, monkeyp
 
 
 def widening(groups):
-    """Its second convolution is depthwise or 1x1, and has a residual."""
+    """Its second convolution is depthwise, or else 1x1 with a residual."""
     second = nn.SpatialConvolution(64, 64, 3, 3, 1, 1, 1, 1, 64) if groups else nn.SpatialConvolution(64, 16, 1, 1)
     wide = sequential(nn.SpatialConvolution(16, 64, 1, 1), nn.GELU(), second, nn.Tanh())
     return (wide if groups else sequential(branches(wide, nn.Identity()), nn.CAddTable())).evaluate()
@@ -206,11 +206,13 @@ def test_cudnn_is_given_one_packed_copy_of_a_slice():
     """As in a U-Net, where both gradients of the transposed convolution read a part of the join's."""
     up = sequential(nn.SpatialMaxPooling(2, 2), nn.SpatialFullConvolution(64, 64, 2, 2, 2, 2))
     net = sequential(unit(64, 64), nn.Concat(1).add(nn.Identity()).add(up), unit(128, 64, 5))
-    found = [launch for launch in launches(net, (32, 64, 56, 56)) if launch.operator.startswith("convolution_")]
+    every = launches(net, (32, 64, 56, 56))
+    found = [launch for launch in every if launch.operator.startswith("convolution_")]
     images = [region for launch in found for region in launch.regions if region.shape == (32, 64, 56, 56)]
     assert all(region.steps[3] == 64 for region in images)
-    data, filter = (launch for launch in found if launch.layers == (up[1],))
-    assert data.regions[1] == filter.regions[1]
+    forward, data, filter = (launch for launch in every if launch.flops and launch.layers == (up[1],))
+    assert data in found and filter in found
+    assert data.regions[1] == filter.regions[1] != forward.regions[0]
 
 
 def test_a_chain_of_joins_is_one_buffer():
