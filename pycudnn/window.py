@@ -19,6 +19,11 @@ class Window(NamedTuple):
     def output_size(self, image: Shape) -> Shape:
         return _output_size(self, image)
 
+    def tiles(self, image: Shape) -> bool:
+        """Whether each pixel of the image is in exactly one window."""
+        plain = self.stride == self.size and not any(self.padding) and max(self.dilation) == 1
+        return plain and not any(length % size for length, size in zip(image, self.size))
+
     def refuse_empty(self, image: Shape) -> None:
         """Dilation can make a window straddle the whole image, which leaves pooling nothing to choose from."""
         for axis, (length, count) in enumerate(zip(image, self.output_size(image))):

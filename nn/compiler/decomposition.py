@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from operator import mul
 from typing import Any
 
 import numpy as np
@@ -220,9 +219,7 @@ class _Decomposition(Rewriter):
     def _max_pool_backward(self, node: Node, dy: Value, winners: Value, window: Any) -> Any:
         """Where the windows tile the image it is a map, so its reader can do without the sparse result."""
         dx, count = node.output, math.prod(window.size)
-        tiled = window.stride == window.size and dx.shape[2:] == tuple(map(mul, dy.shape[2:], window.size))
-        plain = not any(window.padding) and max(window.dilation) == 1 and count <= _MOST_TERMS
-        if not (self._target.inexact and tiled and plain and dx.shape[1] % 8 == 0):
+        if not (self._target.inexact and window.tiles(dx.shape[2:]) and count <= _MOST_TERMS and dx.shape[1] % 8 == 0):
             return None
 
         def split(windows: Shape, taps: Shape) -> Shape:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from operator import mul
 from typing import Any
 
 import numpy as np
@@ -37,11 +36,9 @@ def shuffle_pixels(program: Program, target: Target) -> Program:
     def tiles(node: Node) -> bool:
         if node.op != "convolution_backward_data" or (problem := problem_in(node)) is None:
             return False
-        covered = tuple(map(mul, problem.output[2:], problem.stride))
-        tiled = problem.filter[2:] == problem.stride != (1, 1) and problem.input[2:] == covered
-        plain = problem.groups == 1 and not any(problem.padding) and max(problem.dilation) == 1
+        tiled = node.operands[-3].tiles(problem.input[2:]) and problem.stride != (1, 1) and problem.groups == 1
         quick = np.dtype(problem.dtype) in target.quick_types and problem.input[1] % 8 == problem.output[1] % 8 == 0
-        return tiled and plain and quick and [reader.op for reader in b.readers[node.output]] == ["map"]
+        return tiled and quick and [reader.op for reader in b.readers[node.output]] == ["map"]
 
     def rule(old: Node, node: Node) -> Any:
         if old not in tiling:

@@ -29,15 +29,15 @@ def split_batches(launches: list[Launch], target: Target) -> list[Launch]:
             is_filter = launch.operands[_WEIGHTS].buffer is wide
             if size >= _WIDE * target.large and wide.nbytes >= 0.75 * largest and by_rows and not is_filter:
                 half = Buffer(size // 2, wide.dtype)
-                result[-1:] = [_half(each, number, {wide: half}) for number in range(2) for each in pair]
+                result[-1:] = [_half(each, number, wide, half) for number in range(2) for each in pair]
                 continue
         result.append(launch)
     return result
 
 
 def _is_divisible(launch: Launch) -> bool:
-    """Whether it is a whole convolution of ours with one output, in which the two halves have nothing in common."""
-    if launch.operator != "fused.fused_convolution" or launch.kind.endswith("half of the batch"):
+    """Whether it is a convolution of ours with one output, in which the two halves have nothing in common."""
+    if launch.operator != "fused.fused_convolution":
         return False
     _, fusion, fused, *_ = launch.operands
     if not isinstance(fusion, Fusion) or reduces(fusion):
@@ -46,8 +46,8 @@ def _is_divisible(launch: Launch) -> bool:
     return all(len(shape) > 1 and shape[0] % 2 == 0 for shape in shapes)
 
 
-def _half(launch: Launch, number: int, reused: dict[Buffer, Buffer]) -> Launch:
-    """The first half or the second. Both lie at the start of a buffer that is `reused`."""
+def _half(launch: Launch, number: int, wide: Buffer, half: Buffer) -> Launch:
+    """The first half or the second. Both have the buffer `half` in the place of `wide`."""
 
     def halved(shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape[0] // 2, *shape[1:]
@@ -60,8 +60,8 @@ def _half(launch: Launch, number: int, reused: dict[Buffer, Buffer]) -> Launch:
             return item._replace(problem=problem, prologue=part(item.prologue))
         if not isinstance(item, Region) or item.shape[0] == 1:
             return item
-        if item.buffer in reused:
-            return item._replace(buffer=reused[item.buffer], shape=halved(item.shape))
+        if item.buffer is wide:
+            return item._replace(buffer=half, shape=halved(item.shape))
         return item._replace(offset=item.offset + number * item.shape[0] // 2 * item.steps[0], shape=halved(item.shape))
 
     operands = tuple(item if place == _WEIGHTS else part(item) for place, item in enumerate(launch.operands))

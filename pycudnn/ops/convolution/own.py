@@ -93,7 +93,7 @@ def takes_prologue(problem: Problem) -> bool:
 
 def takes_epilogue(problem: Problem, shape: Shape, sums: Sequence[tuple[Shape, DType]], has_masks: bool) -> bool:
     """The epilogue's shape has the result's pixels and channels. For each reduction, `sums` has its axes and type."""
-    images, planes, *_ = problem.input if problem.operation == "backward_data" else problem.output
+    images, planes, *_ = problem.shapes[problem.written]
     if shape[-1] != planes:
         return shape[-1] % 8 == 0 and problem.groups == 1 and not (sums or has_masks)
     pixels = tuple(range(len(shape) - 1))
